@@ -1,0 +1,46 @@
+// What a fused backend provides to the selector.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/flags.h"
+#include "core/problem.h"
+
+namespace te_rocm {
+
+// One pass of a validated problem. In it the strides of broadcast and packed axes are 0, and
+// cpu_threads is positive. Any size but the head counts and head sizes may be 0.
+struct Call {
+  const Problem& problem;
+  Pass pass;
+  const Flags& flags;
+};
+
+struct Plan {
+  // Why the backend cannot run the call, each with what would change that. Empty if it can.
+  std::vector<std::string> refusals;
+  std::string kernel;
+  size_t workspace_bytes = 0;
+};
+
+// Backends are shared between threads. They report failures by throwing.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Reads through none of the problem's pointers.
+  virtual Plan plan(const Call& call) const = 0;
+
+  // Only for a call that plan() accepted.
+  virtual void launch(const Call& call, void* workspace, void* stream) const = 0;
+
+  virtual NVTEAttnDropoutFamily dropout_family() const { return NVTE_ATTN_DROPOUT_NATIVE; }
+  virtual void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const = 0;
+};
+
+const Backend& aotriton_backend();
+const Backend& ck_v2_cpu_backend();
+const Backend& ck_v3_cpu_backend();
+
+}  // namespace te_rocm

@@ -1,0 +1,60 @@
+// The problem as backends see it, and facts that several of them derive from it.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include <transformer_engine/attention.h>
+
+namespace te_rocm {
+
+using Problem = NVTEAttnProblem;
+using Sequences = NVTEAttnSequences;
+using Rows = NVTEAttnRows;
+using Pairs = NVTEAttnPairs;
+using Pass = NVTEAttnPass;
+
+// Validation enforces these, so a row position or a (batch, head) index fits 32 bits with room to
+// add two of them.
+inline constexpr int64_t kMaxHeadDim = 512;
+inline constexpr int64_t kMaxRows = int64_t{1} << 29;
+inline constexpr int64_t kMaxBatchTimesHeads = int64_t{1} << 29;
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Of a validated problem's dtype.
+constexpr int64_t element_bytes(NVTEDType dtype) { return dtype == kNVTEFloat32 ? 4 : 2; }
+
+constexpr const char* dtype_name(NVTEDType dtype) {
+  return dtype == kNVTEFloat32 ? "fp32" : dtype == kNVTEFloat16 ? "fp16" : "bf16";
+}
+
+constexpr bool has_dense_bias(const Problem& problem) {
+  return problem.bias_type == NVTE_PRE_SCALE_BIAS || problem.bias_type == NVTE_POST_SCALE_BIAS;
+}
+
+// How far this side reaches in a bias, a mask or a dropout mask.
+constexpr int64_t pair_extent(const Sequences& side) {
+  return side.packed ? side.max_length : side.rows;
+}
+
+// The native dropout family compares a 16-bit draw with a threshold, and rescales by the rate
+// that this really keeps.
+struct DropoutRate {
+  static constexpr int32_t kDraws = 1 << 16;
+
+  explicit DropoutRate(float dropout)
+      : threshold(static_cast<int32_t>(std::lround(double{dropout} * kDraws))),
+        rescale(threshold < kDraws ? float{kDraws} / static_cast<float>(kDraws - threshold) : 0) {}
+
+  int32_t threshold;  // Draws below it are dropped.
+  float rescale;
+};
+
+}  // namespace te_rocm

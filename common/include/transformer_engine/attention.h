@@ -1,0 +1,176 @@
+/* Fused attention described by one struct of strided views. The entry points of fused_attn.h are
+ * wrappers over these. Nothing here throws, and every function may be called from any thread. */
+#ifndef TRANSFORMER_ENGINE_ATTENTION_H_
+#define TRANSFORMER_ENGINE_ATTENTION_H_
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "fused_attn.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum NVTEAttnStatus {
+  NVTE_ATTN_OK = 0,
+  NVTE_ATTN_NEEDS_WORKSPACE = 1, /* Nothing ran; the choice says how many bytes to bring. */
+  NVTE_ATTN_BAD_ARGUMENT = 2,    /* An unreadable NVTE_* flag counts as one. */
+  NVTE_ATTN_NO_BACKEND = 3,
+  NVTE_ATTN_FAILED = 4 /* The driver or the system reported an error. */
+} NVTEAttnStatus;
+
+typedef enum NVTEAttnPass { NVTE_ATTN_FORWARD = 0, NVTE_ATTN_BACKWARD = 1 } NVTEAttnPass;
+
+typedef enum NVTEAttnDeviceType { NVTE_ATTN_CPU = 0, NVTE_ATTN_GPU = 1 } NVTEAttnDeviceType;
+
+/* Bits, so that a set of backends is their union. */
+typedef enum NVTEAttnBackend {
+  NVTE_ATTN_CK_V3 = 1,
+  NVTE_ATTN_CK_V2 = 2,
+  NVTE_ATTN_AOTRITON = 4
+} NVTEAttnBackend;
+
+/* Kernels of one family draw the same dropout mask from the same state. */
+typedef enum NVTEAttnDropoutFamily {
+  NVTE_ATTN_DROPOUT_UNKNOWN = 0,
+  NVTE_ATTN_DROPOUT_NATIVE = 1
+} NVTEAttnDropoutFamily;
+
+/* A [batch, head, row, channel] tensor with adjacent channels, or a [batch, head, row] one.
+ * Strides count elements and are not negative. A packed side has no batch stride. */
+typedef struct NVTEAttnRows {
+  void* data;
+  int64_t batch_stride, head_stride, row_stride;
+} NVTEAttnRows;
+
+/* A [batch, head, query, key] tensor. An axis of size 1 broadcasts, whatever its stride. A dense
+ * side is indexed by tensor row; a packed one by position in the sequence, up to max_length. */
+typedef struct NVTEAttnPairs {
+  void* data;
+  int64_t shape[4];
+  int64_t stride[4];
+} NVTEAttnPairs;
+
+/* Where the query or the key sequences lie. A dense side has `rows` rows for each batch entry, all
+ * of them tokens unless either cu_seqlens (padding on the right) or padding_mask says otherwise.
+ * A packed side has `rows` rows in all: sequence n starts at cu_seqlens_padded[n], or at
+ * cu_seqlens[n] without it. */
+typedef struct NVTEAttnSequences {
+  int64_t rows;
+  bool packed;
+  int64_t max_length;               /* Packed only: no sequence is longer. */
+  const int32_t* cu_seqlens;        /* [batch + 1] cumulative lengths */
+  const int32_t* cu_seqlens_padded; /* [batch + 1], packed only */
+  const uint8_t* padding_mask;      /* [batch, rows], dense only; nonzero hides the token */
+  int64_t padding_mask_batch_stride;
+} NVTEAttnSequences;
+
+/* Start from nvte_attn_problem_init. All pointers are on the problem's device; a null one means
+ * that the tensor is absent or not wanted. Later releases only append fields. */
+typedef struct NVTEAttnProblem {
+  size_t struct_size;
+
+  NVTEAttnDeviceType device_type;
+  int32_t device_index;
+  int32_t cpu_threads; /* 0 takes OpenMP's default. */
+  uint32_t backends;   /* NVTEAttnBackend bits that override the flags; 0 follows the flags. */
+  bool needs_backward; /* Forward only: refuse unless a backward can follow. */
+  bool deterministic;
+  bool allow_tf32;
+
+  NVTEDType dtype; /* Of q, k, v, out, bias and their gradients. */
+  int64_t batch, heads, kv_heads, head_dim_qk, head_dim_v;
+  NVTEAttnSequences queries, keys;
+
+  /* Query i sees key j when i + shift - window_left <= j <= i + shift + window_right, with -1 for
+   * no bound. Positions count from a sequence's first token, and its length reaches to its last,
+   * holes included. shift is the key length less the query length if bottom_right, else 0. */
+  int64_t window_left, window_right;
+  bool bottom_right;
+  NVTEAttnPairs mask; /* Bytes; nonzero hides the pair. */
+
+  /* score = cap(scale * (q.k + pre-scale bias)) + post-scale bias - slope * |i + shift - j|,
+   * where cap(s) = softcap * tanh(s / softcap), or s when softcap is 0. */
+  float scale, softcap;
+  NVTE_Bias_Type bias_type;
+  NVTEAttnPairs bias;        /* -inf and the dtype's minimum hide the pair. */
+  const float* alibi_slopes; /* [heads] or [batch, heads]; null takes the default slopes. */
+  int64_t alibi_slopes_batch_stride;
+  NVTE_Softmax_Type softmax_type;
+  const float* softmax_offset; /* [heads], the learnable sinks */
+
+  float dropout;
+  const int64_t* rng_state;             /* [seed, offset] */
+  NVTEAttnDropoutFamily dropout_family; /* Backward only: from the forward's choice. */
+
+  NVTEAttnRows q, k, v;
+
+  /* The forward writes every row of these, padding too; the backward reads the first three. */
+  NVTEAttnRows out;
+  NVTEAttnRows lse; /* fp32 natural log-sum-exp, sinks included */
+  /* Optional, fp32: what rounding took from lse, or 0 where that is -inf. It keeps gradients right
+   * where scores are so large that lse has few fractional digits left. */
+  NVTEAttnRows lse_residual;
+  NVTEAttnRows row_max; /* Optional, fp32: a row's largest visible score, sinks excluded. */
+
+  NVTEAttnRows d_out;
+  NVTEAttnRows d_lse; /* Optional, fp32 */
+
+  /* Each is optional, and the backward overwrites it whole. d_bias has the shape of bias. */
+  NVTEAttnRows d_q, d_k, d_v;
+  NVTEAttnPairs d_bias;
+  float* d_softmax_offset;
+} NVTEAttnProblem;
+
+typedef struct NVTEAttnChoice {
+  NVTEAttnBackend backend;
+  NVTEAttnDropoutFamily dropout_family;
+  size_t workspace_bytes;
+  char kernel[128];
+} NVTEAttnChoice;
+
+typedef struct NVTEAttnVerdict {
+  NVTEAttnBackend backend;
+  bool chosen;
+  const char* kernel;  /* Empty if it refused. */
+  const char* reasons; /* One per line; empty if it could run the pass. */
+} NVTEAttnVerdict;
+
+/* Sets a problem to its defaults: on the CPU, no window, scale 1, and everything else absent.
+ * struct_size is the caller's sizeof(NVTEAttnProblem). */
+NVTE_API void nvte_attn_problem_init(NVTEAttnProblem* problem, size_t struct_size);
+
+/* Chooses a kernel and runs it on `stream` (a CUstream or hipStream_t; ignored on the CPU). The
+ * workspace is 16-byte aligned memory on the device, with any contents. `choice` may be null. */
+NVTE_API NVTEAttnStatus nvte_attn_run(const NVTEAttnProblem* problem, NVTEAttnPass pass,
+                                      void* workspace, size_t workspace_bytes, void* stream,
+                                      NVTEAttnChoice* choice);
+
+/* Chooses as nvte_attn_run would. It reads through no pointer, and only looks at which optional
+ * ones are null and at their alignment. */
+NVTE_API NVTEAttnStatus nvte_attn_select(const NVTEAttnProblem* problem, NVTEAttnPass pass,
+                                         NVTEAttnChoice* choice);
+
+/* Like nvte_attn_select, with every backend's answer in order of preference. The verdicts last
+ * until this thread's next call of this function. */
+NVTE_API NVTEAttnStatus nvte_attn_explain(const NVTEAttnProblem* problem, NVTEAttnPass pass,
+                                          const NVTEAttnVerdict** verdicts, size_t* count);
+
+/* Writes 1 where the problem's forward keeps a probability and 0 where it drops one. `keep` is
+ * contiguous and indexed like a full-size bias. Only rng_state is read through. */
+NVTE_API NVTEAttnStatus nvte_attn_dropout_mask(const NVTEAttnProblem* problem, uint8_t* keep,
+                                               void* stream);
+
+/* Why this thread's last failed call failed. */
+NVTE_API const char* nvte_attn_last_error(void);
+
+/* "ck-v3", "ck-v2" or "aotriton" */
+NVTE_API const char* nvte_attn_backend_name(NVTEAttnBackend backend);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TRANSFORMER_ENGINE_ATTENTION_H_ */

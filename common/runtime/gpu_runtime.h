@@ -1,0 +1,70 @@
+// The few driver calls that prebuilt images need. The driver is opened at run time, so the library
+// loads on a machine that has none.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <transformer_engine/transformer_engine.h>
+
+namespace te_rocm {
+
+struct GpuInfo {
+  std::string architecture;  // "sm_90", "gfx942"
+  int64_t max_shared_bytes = 0;
+};
+
+struct GpuLaunch {
+  void* function;
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+  void** arguments;
+};
+
+// A tiled view for Hopper's bulk copy engine. Axes run from the innermost outwards.
+struct TensorMapShape {
+  static constexpr int kRank = 4;
+  NVTEDType dtype;
+  void* data;
+  std::array<uint64_t, kRank> sizes;
+  std::array<uint64_t, kRank - 1> byte_strides;
+  std::array<uint32_t, kRank> box;
+  int swizzle_bytes;
+};
+
+struct alignas(64) TensorMap {
+  std::byte opaque[128];
+};
+
+// Driver errors are thrown as std::runtime_error.
+class GpuRuntime {
+ public:
+  virtual ~GpuRuntime() = default;
+
+  virtual int device_count() const = 0;
+  virtual int current_device() const = 0;
+  virtual const GpuInfo& info(int device) const = 0;
+  // The GPU that holds this address; none for host memory.
+  virtual std::optional<int> device_of(const void* pointer) const = 0;
+  // Waits for the stream.
+  virtual void copy_to_host(int device, void* host, const void* source, size_t bytes,
+                            void* stream) const = 0;
+
+  // The function stays loaded until the process ends.
+  virtual void* load_function(int device, const void* image, const char* name,
+                              int shared_bytes) const = 0;
+  virtual void launch(int device, const GpuLaunch& launch, void* stream) const = 0;
+  virtual TensorMap encode_tensor_map(int device, const TensorMapShape& shape) const = 0;
+};
+
+// CUDA or HIP, preferring the one that the process has loaded already. Null without a usable GPU.
+const GpuRuntime* gpu_runtime();
+
+// Why gpu_runtime() is null.
+const std::string& gpu_runtime_absence();
+
+}  // namespace te_rocm
