@@ -3,11 +3,22 @@ project(transformer_engine_rocm VERSION 0.1.0 LANGUAGES CXX)
 
 option(USE_FUSED_ATTN_AOTRITON "Build the aotriton backend" ON)
 option(USE_FUSED_ATTN_CK "Build the ck-v2 and ck-v3 backends" ON)
+option(NVTE_BUILD_PYTHON "Build the Python module" OFF)
+
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/aotriton/CMakeLists.txt)
+  set(USE_FUSED_ATTN_AOTRITON OFF)
+endif()
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/ck_backend/CMakeLists.txt)
+  set(USE_FUSED_ATTN_CK OFF)
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
 
 add_subdirectory(common)
 if(USE_FUSED_ATTN_AOTRITON)

@@ -1,0 +1,43 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(transformer_engine_rocm SHARED
+  api/attention.cpp
+  core/backend_list.cpp
+  core/flags.cpp
+  core/log.cpp
+  core/selector.cpp
+  core/validate.cpp
+  core/validate_lengths.cpp
+  core/validate_tensors.cpp)
+add_library(transformer_engine_rocm::transformer_engine_rocm ALIAS transformer_engine_rocm)
+target_include_directories(transformer_engine_rocm
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(transformer_engine_rocm PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_options(transformer_engine_rocm PRIVATE LINKER:--no-undefined)
+set_source_files_properties(core/backend_list.cpp PROPERTIES COMPILE_DEFINITIONS
+  "$<$<BOOL:${USE_FUSED_ATTN_CK}>:NVTE_WITH_CK>;$<$<BOOL:${USE_FUSED_ATTN_AOTRITON}>:NVTE_WITH_AOTRITON>")
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/runtime/CMakeLists.txt)
+  add_subdirectory(runtime)
+else()
+  file(CONFIGURE OUTPUT no_runtime.cpp CONTENT [[
+#include "runtime/gpu_runtime.h"
+const te_rocm::GpuRuntime* te_rocm::gpu_runtime() { return nullptr; }
+const std::string& te_rocm::gpu_runtime_absence() { static std::string why = "no GPU runtime"; return why; }
+]])
+  target_sources(transformer_engine_rocm PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/no_runtime.cpp)
+endif()
+if(NVTE_BUILD_PYTHON AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/bindings/CMakeLists.txt)
+  add_subdirectory(bindings)
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_directory lib/cmake/transformer_engine_rocm)
+set(version_file ${CMAKE_CURRENT_BINARY_DIR}/transformer_engine_rocm-config-version.cmake)
+write_basic_package_version_file(${version_file} COMPATIBILITY AnyNewerVersion)
+install(TARGETS transformer_engine_rocm EXPORT package LIBRARY DESTINATION lib)
+install(EXPORT package NAMESPACE transformer_engine_rocm:: FILE transformer_engine_rocm-config.cmake
+  DESTINATION ${package_directory})
+install(FILES ${version_file} DESTINATION ${package_directory})
+install(DIRECTORY include/ DESTINATION include)

@@ -1,0 +1,151 @@
+#include <transformer_engine/attention.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "core/backend_list.h"
+#include "core/errors.h"
+#include "core/log.h"
+#include "core/selector.h"
+#include "core/validate.h"
+
+namespace te_rocm {
+namespace {
+
+constexpr uintptr_t kWorkspaceAlignment = 16;
+
+thread_local std::string last_error;
+
+NVTEAttnStatus fail(NVTEAttnStatus status, const std::string& message) {
+  last_error = message;
+  return status;
+}
+
+// Validates the problem, hands it to `body`, and turns exceptions into statuses.
+template <typename Body>
+NVTEAttnStatus with_call(const Problem* given, const Pass& pass, Purpose purpose,
+                         Body body) noexcept {
+  try {
+    const Flags flags = read_flags();
+    const Problem problem = validated(given, pass, purpose, flags);
+    return body(Call{problem, pass, flags});
+  } catch (const std::invalid_argument& error) {
+    return fail(NVTE_ATTN_BAD_ARGUMENT, error.what());
+  } catch (const NoBackendError& error) {
+    return fail(NVTE_ATTN_NO_BACKEND, error.what());
+  } catch (const std::exception& error) {
+    return fail(NVTE_ATTN_FAILED, error.what());
+  }
+}
+
+Selection choose(const Call& call, NVTEAttnChoice* choice) {
+  try {
+    Selection selection = select(call);
+    if (choice != nullptr) {
+      choice->backend = selection.name;
+      choice->dropout_family = selection.backend->dropout_family();
+      choice->workspace_bytes = selection.plan.workspace_bytes;
+      choice->kernel[selection.plan.kernel.copy(choice->kernel, sizeof(choice->kernel) - 1)] = '\0';
+    }
+    return selection;
+  } catch (const NoBackendError&) {
+    log_selection(call);
+    throw;
+  }
+}
+
+int64_t dropout_mask_bytes(const Problem& problem) {
+  int64_t bytes;
+  require(!__builtin_mul_overflow(problem.batch * problem.heads,
+                                  pair_extent(problem.queries) * pair_extent(problem.keys), &bytes),
+          "keep has batch * heads * queries * keys bytes; expected fewer than 2^63");
+  return bytes;
+}
+
+}  // namespace
+}  // namespace te_rocm
+
+using namespace te_rocm;
+
+void nvte_attn_problem_init(NVTEAttnProblem* problem, size_t struct_size) {
+  if (problem == nullptr) return;
+  Problem defaults = default_problem();
+  defaults.struct_size = struct_size;
+  std::memcpy(problem, &defaults, std::min(struct_size, sizeof(Problem)));
+}
+
+NVTEAttnStatus nvte_attn_run(const NVTEAttnProblem* problem, NVTEAttnPass pass, void* workspace,
+                             size_t workspace_bytes, void* stream, NVTEAttnChoice* choice) {
+  return with_call(problem, pass, Purpose::kRun, [&](const Call& call) {
+    const Selection selection = choose(call, choice);
+    const size_t needed = selection.plan.workspace_bytes;
+    const size_t given = workspace == nullptr ? 0 : workspace_bytes;
+    if (given < needed) {
+      // Callers pass through here on their way to a launch, so no stream is built.
+      return fail(NVTE_ATTN_NEEDS_WORKSPACE, "workspace has " + std::to_string(given) +
+                                                 " bytes; expected " + std::to_string(needed));
+    }
+    require(needed == 0 || reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment == 0,
+            "workspace is at ", workspace, "; expected an address aligned to ", kWorkspaceAlignment,
+            " bytes");
+    if (call.problem.device_type == NVTE_ATTN_CPU || call.flags.debug) {
+      validate_sequence_lengths(call.problem, stream);
+    }
+    log_selection(call);
+    log_launch(call, selection);
+    selection.backend->launch(call, workspace, stream);
+    return NVTE_ATTN_OK;
+  });
+}
+
+NVTEAttnStatus nvte_attn_select(const NVTEAttnProblem* problem, NVTEAttnPass pass,
+                                NVTEAttnChoice* choice) {
+  return with_call(problem, pass, Purpose::kSelect, [&](const Call& call) {
+    choose(call, choice);
+    return NVTE_ATTN_OK;
+  });
+}
+
+NVTEAttnStatus nvte_attn_explain(const NVTEAttnProblem* problem, NVTEAttnPass pass,
+                                 const NVTEAttnVerdict** verdicts, size_t* count) {
+  struct Answers {
+    std::vector<Verdict> verdicts;
+    std::array<std::string, kPreferenceOrder.size()> reasons;
+    std::array<NVTEAttnVerdict, kPreferenceOrder.size()> views;
+  };
+  thread_local Answers answers;
+  return with_call(problem, pass, Purpose::kSelect, [&](const Call& call) {
+    require(verdicts != nullptr && count != nullptr,
+            "verdicts or count is null; expected places for the answer");
+    answers.verdicts = explain(call);
+    for (size_t n = 0; n < answers.verdicts.size(); ++n) {
+      const auto& [name, chosen, plan] = answers.verdicts[n];
+      answers.reasons[n] = join(plan.refusals, "\n");
+      answers.views[n] = {name, chosen, plan.kernel.c_str(), answers.reasons[n].c_str()};
+    }
+    *verdicts = answers.views.data();
+    *count = answers.verdicts.size();
+    return NVTE_ATTN_OK;
+  });
+}
+
+NVTEAttnStatus nvte_attn_dropout_mask(const NVTEAttnProblem* problem, uint8_t* keep, void* stream) {
+  return with_call(problem, NVTE_ATTN_FORWARD, Purpose::kDropoutMask, [&](const Call& call) {
+    const Selection selection = choose(call, nullptr);
+    const int64_t bytes = dropout_mask_bytes(call.problem);
+    if (bytes == 0) return NVTE_ATTN_OK;
+    require(keep != nullptr, "keep is null; expected ", bytes, " bytes");
+    require(call.problem.rng_state != nullptr, "rng_state is null; expected [seed, offset]");
+    selection.backend->write_dropout_mask(call, keep, stream);
+    return NVTE_ATTN_OK;
+  });
+}
+
+const char* nvte_attn_last_error(void) { return last_error.c_str(); }
+
+const char* nvte_attn_backend_name(NVTEAttnBackend backend) {
+  const char* name = backend_name(raw_value(backend));
+  return name == nullptr ? "unknown" : name;
+}

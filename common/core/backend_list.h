@@ -1,0 +1,27 @@
+// Which backends exist, for which devices, and which flags allow them.
+#pragma once
+
+#include <array>
+
+#include "core/backend.h"
+
+namespace te_rocm {
+
+inline constexpr std::array kPreferenceOrder = {NVTE_ATTN_CK_V3, NVTE_ATTN_CK_V2,
+                                                NVTE_ATTN_AOTRITON};
+
+// Null for a value that names no backend.
+const char* backend_name(int backend);
+
+struct Availability {
+  const Backend* backend;
+  const char* absence;  // Why `backend` is null.
+};
+
+// What this build has under that name for the problem's device.
+Availability find_backend(NVTEAttnBackend name, const Problem& problem);
+
+// Why the flags, or the problem's own list of backends, rule it out. Null if they allow it.
+const char* exclusion(NVTEAttnBackend name, const Call& call);
+
+}  // namespace te_rocm

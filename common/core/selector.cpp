@@ -1,0 +1,122 @@
+#include "core/selector.h"
+
+#include <optional>
+#include <utility>
+
+#include "core/backend_list.h"
+#include "core/errors.h"
+
+namespace te_rocm {
+namespace {
+
+std::optional<Selection> first_to_accept(const Call& call);
+
+// Marks a tensor as wanted in a problem that is only planned.
+void* or_placeholder(void* data) {
+  alignas(256) static char placeholder;
+  return data == nullptr ? &placeholder : data;
+}
+
+// The backward of a forward, with every gradient wanted and laid out like its input.
+Problem backward_of(const Problem& forward, NVTEAttnDropoutFamily family) {
+  const auto like = [](auto view) {
+    view.data = or_placeholder(view.data);
+    return view;
+  };
+  Problem backward = forward;
+  backward.needs_backward = false;
+  backward.dropout_family = family;
+  backward.row_max = {};
+  backward.d_out = like(forward.out);
+  backward.d_q = like(forward.q);
+  backward.d_k = like(forward.k);
+  backward.d_v = like(forward.v);
+  if (has_dense_bias(forward)) backward.d_bias = like(forward.bias);
+  if (forward.softmax_type == NVTE_LEARNABLE_SOFTMAX) {
+    backward.d_softmax_offset = static_cast<float*>(or_placeholder(nullptr));
+  }
+  return backward;
+}
+
+void refuse_unless_backward_follows(const Backend& backend, const Call& forward, Plan& plan) {
+  const Problem problem = backward_of(forward.problem, backend.dropout_family());
+  const Call backward{problem, NVTE_ATTN_BACKWARD, forward.flags};
+  if (first_to_accept(backward)) return;
+  for (const Verdict& verdict : explain(backward)) {
+    plan.refusals.push_back(concat("no backward can follow on ", backend_name(verdict.name), " (",
+                                   join(verdict.plan.refusals, "; "), ")"));
+  }
+}
+
+// The backend's own plan, and the rules that tie a forward to its backward.
+Plan plan_on(const Backend& backend, const Call& call) {
+  const Problem& problem = call.problem;
+  Plan plan = backend.plan(call);
+  if (problem.dropout > 0 && problem.dropout_family != NVTE_ATTN_DROPOUT_UNKNOWN &&
+      problem.dropout_family != backend.dropout_family()) {
+    plan.refusals.emplace_back("cannot reproduce the forward's dropout mask");
+  }
+  if (problem.needs_backward && plan.refusals.empty()) {
+    refuse_unless_backward_follows(backend, call, plan);
+  }
+  return plan;
+}
+
+// Runs at every call, so it collects no reasons.
+std::optional<Selection> first_to_accept(const Call& call) {
+  for (const NVTEAttnBackend name : kPreferenceOrder) {
+    if (exclusion(name, call) != nullptr) continue;
+    const Backend* backend = find_backend(name, call.problem).backend;
+    if (backend == nullptr) continue;
+    Plan plan = plan_on(*backend, call);
+    if (plan.refusals.empty()) return Selection{name, backend, std::move(plan)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Selection select(const Call& call) {
+  if (std::optional<Selection> selection = first_to_accept(call)) return *std::move(selection);
+  throw NoBackendError(concat("No fused attention backend can run this ", pass_name(call.pass), ":",
+                              describe(explain(call))));
+}
+
+std::vector<Verdict> explain(const Call& call) {
+  std::vector<Verdict> verdicts;
+  bool found = false;
+  for (const NVTEAttnBackend name : kPreferenceOrder) {
+    const auto [backend, absence] = find_backend(name, call.problem);
+    Plan plan = backend == nullptr ? Plan{{absence}, "", 0} : plan_on(*backend, call);
+    if (const char* excluded = exclusion(name, call)) {
+      plan.refusals.emplace(plan.refusals.begin(), excluded);
+    }
+    const bool accepts = plan.refusals.empty();
+    if (!accepts) plan.kernel.clear();
+    verdicts.push_back({name, accepts && !found, std::move(plan)});
+    found |= accepts;
+  }
+  return verdicts;
+}
+
+std::string describe(const std::vector<Verdict>& verdicts) {
+  std::string text;
+  for (const auto& [name, chosen, plan] : verdicts) {
+    const std::string answer = plan.refusals.empty()
+                                   ? concat(chosen ? "chosen, " : "could run ", plan.kernel)
+                                   : join(plan.refusals, "; ");
+    text += concat("\n  ", backend_name(name), ": ", answer);
+  }
+  return text;
+}
+
+std::string join(const std::vector<std::string>& parts, const char* separator) {
+  std::string text;
+  for (const std::string& part : parts) {
+    if (!text.empty()) text += separator;
+    text += part;
+  }
+  return text;
+}
+
+}  // namespace te_rocm

@@ -1,0 +1,225 @@
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <ostream>
+
+#include "core/errors.h"
+#include "core/validate.h"
+
+namespace te_rocm {
+namespace {
+
+// In elements. Byte offsets, and sums of a few of them, then fit 63 bits.
+constexpr int64_t kMaxSpan = int64_t{1} << 58;
+
+enum class Access { kRead, kWrite };
+enum class Presence { kRequired, kOptional };
+
+struct Axes : std::array<int64_t, 4> {
+  friend std::ostream& operator<<(std::ostream& text, const Axes& axes) {
+    return text << '[' << axes[0] << ", " << axes[1] << ", " << axes[2] << ", " << axes[3] << ']';
+  }
+};
+
+Axes axes_of(const int64_t (&values)[4]) { return {{values[0], values[1], values[2], values[3]}}; }
+
+struct View {
+  const char* name;
+  const void* data;
+  int64_t element_bytes;
+  Axes shape, strides;
+
+  bool empty() const { return std::ranges::find(shape, 0) != shape.end(); }
+};
+
+bool span_fits(const View& view) {
+  int64_t span = 0;
+  for (int axis = 0; axis < 4; ++axis) {
+    int64_t reach;
+    if (__builtin_mul_overflow(std::max<int64_t>(view.shape[axis] - 1, 1), view.strides[axis],
+                               &reach) ||
+        reach > kMaxSpan) {
+      return false;
+    }
+    span += reach;
+  }
+  return span <= kMaxSpan;
+}
+
+// Each axis must step over all the axes with smaller strides.
+bool elements_are_distinct(const View& view) {
+  for (int axis = 0; axis < 4; ++axis) {
+    if (view.shape[axis] == 1) continue;
+    int64_t inner_reach = 0;
+    for (int inner = 0; inner < 4; ++inner) {
+      if (inner != axis && view.strides[inner] <= view.strides[axis]) {
+        inner_reach += (view.shape[inner] - 1) * view.strides[inner];
+      }
+    }
+    if (view.strides[axis] <= inner_reach) return false;
+  }
+  return true;
+}
+
+class TensorChecker {
+ public:
+  TensorChecker(const Problem& problem, Purpose purpose) : problem_(problem), purpose_(purpose) {}
+
+  // A tensor with a row of `channels` values for each token.
+  void tokens(const char* name, Rows& rows, const Sequences& side, int64_t heads, int64_t channels,
+              Access access, Presence presence) const {
+    check_rows(name, rows, side, heads, channels, element_bytes(problem_.dtype), access, presence);
+  }
+
+  // A tensor with one fp32 value for each query.
+  void statistic(const char* name, Rows& rows, Access access, Presence presence) const {
+    check_rows(name, rows, problem_.queries, problem_.heads, 1, sizeof(float), access, presence);
+  }
+
+  void pairs(const char* name, Pairs& pairs, int64_t bytes, Access access) const {
+    const Axes shape = axes_of(pairs.shape);
+    const Axes full{{problem_.batch, problem_.heads, pair_extent(problem_.queries),
+                     pair_extent(problem_.keys)}};
+    for (int axis = 0; axis < 4; ++axis) {
+      require(shape[axis] == 1 || shape[axis] == full[axis], name, " has shape ", shape,
+              "; expected ", full, ", with 1 allowed on any axis");
+      if (shape[axis] == 1) pairs.stride[axis] = 0;
+    }
+    check({name, pairs.data, bytes, shape, axes_of(pairs.stride)}, access, Presence::kRequired);
+  }
+
+  // An input of one or two axes, of which the last is contiguous.
+  template <typename Element>
+  void array(const char* name, const Element* data, Presence presence, int64_t size,
+             int64_t batch = 1, int64_t batch_stride = 0) const {
+    if (data == nullptr && presence == Presence::kOptional) return;
+    check({name, data, sizeof(Element), {{batch, size, 1, 1}}, {{batch_stride, 1, 0, 0}}},
+          Access::kRead, presence);
+  }
+
+ private:
+  void check_rows(const char* name, Rows& rows, const Sequences& side, int64_t heads,
+                  int64_t channels, int64_t bytes, Access access, Presence presence) const {
+    if (rows.data == nullptr && presence == Presence::kOptional) {
+      rows = {};
+      return;
+    }
+    if (side.packed) rows.batch_stride = 0;
+    const Axes shape{{side.packed ? 1 : problem_.batch, heads, side.rows, channels}};
+    const Axes strides{{rows.batch_stride, rows.head_stride, rows.row_stride, 1}};
+    check({name, rows.data, bytes, shape, strides}, access, presence);
+  }
+
+  void check(const View& view, Access access, Presence presence) const {
+    require(std::ranges::min(view.strides) >= 0, view.name, " has strides ", view.strides,
+            "; expected none to be negative");
+    require(span_fits(view), view.name, " has shape ", view.shape, " and strides ", view.strides,
+            "; expected it to span at most ", kMaxSpan, " elements");
+    if (view.empty()) return;
+    if (view.data == nullptr) {
+      require(presence == Presence::kOptional || purpose_ != Purpose::kRun, view.name,
+              " is null; expected a tensor of shape ", view.shape);
+      return;
+    }
+    require((reinterpret_cast<uintptr_t>(view.data) & (view.element_bytes - 1)) == 0, view.name,
+            " is at ", view.data, "; expected an address aligned to ", view.element_bytes,
+            " bytes");
+    require(access == Access::kRead || elements_are_distinct(view), view.name, " has shape ",
+            view.shape, " and strides ", view.strides,
+            "; expected an output whose elements do not overlap");
+  }
+
+  const Problem& problem_;
+  Purpose purpose_;
+};
+
+void require_absent(const char* name, const void* data, const char* condition) {
+  require(data == nullptr, name, " is set; expected null unless ", condition);
+}
+
+void validate_rows(const TensorChecker& check, Problem& p, Pass pass) {
+  using enum Access;
+  using enum Presence;
+  const Access result = pass == NVTE_ATTN_FORWARD ? kWrite : kRead;
+  check.tokens("q", p.q, p.queries, p.heads, p.head_dim_qk, kRead, kRequired);
+  check.tokens("k", p.k, p.keys, p.kv_heads, p.head_dim_qk, kRead, kRequired);
+  check.tokens("v", p.v, p.keys, p.kv_heads, p.head_dim_v, kRead, kRequired);
+  check.tokens("out", p.out, p.queries, p.heads, p.head_dim_v, result, kRequired);
+  check.statistic("lse", p.lse, result, kRequired);
+  check.statistic("lse_residual", p.lse_residual, result, kOptional);
+  check.statistic("row_max", p.row_max, kWrite, kOptional);
+  if (pass == NVTE_ATTN_FORWARD) return;
+  check.tokens("d_out", p.d_out, p.queries, p.heads, p.head_dim_v, kRead, kRequired);
+  check.statistic("d_lse", p.d_lse, kRead, kOptional);
+  check.tokens("d_q", p.d_q, p.queries, p.heads, p.head_dim_qk, kWrite, kOptional);
+  check.tokens("d_k", p.d_k, p.keys, p.kv_heads, p.head_dim_qk, kWrite, kOptional);
+  check.tokens("d_v", p.d_v, p.keys, p.kv_heads, p.head_dim_v, kWrite, kOptional);
+}
+
+void validate_bias(const TensorChecker& check, Problem& problem) {
+  if (problem.bias_type == NVTE_ALIBI) {
+    check.array("alibi_slopes", problem.alibi_slopes, Presence::kOptional, problem.heads,
+                problem.batch, problem.alibi_slopes_batch_stride);
+  } else {
+    require_absent("alibi_slopes", problem.alibi_slopes, "bias_type is NVTE_ALIBI");
+  }
+
+  if (!has_dense_bias(problem)) {
+    require_absent("bias", problem.bias.data, "bias_type is a pre- or post-scale bias");
+    require_absent("d_bias", problem.d_bias.data, "bias_type is a pre- or post-scale bias");
+    problem.bias = problem.d_bias = {};
+    return;
+  }
+  const int64_t bytes = element_bytes(problem.dtype);
+  check.pairs("bias", problem.bias, bytes, Access::kRead);
+  if (problem.d_bias.data == nullptr) {
+    problem.d_bias = {};
+    return;
+  }
+  const Axes shape = axes_of(problem.d_bias.shape), expected = axes_of(problem.bias.shape);
+  require(shape == expected, "d_bias has shape ", shape, "; expected that of bias, ", expected);
+  check.pairs("d_bias", problem.d_bias, bytes, Access::kWrite);
+}
+
+void validate_sinks(const TensorChecker& check, const Problem& problem) {
+  if (problem.softmax_type == NVTE_LEARNABLE_SOFTMAX) {
+    check.array("softmax_offset", problem.softmax_offset, Presence::kRequired, problem.heads);
+    check.array("d_softmax_offset", problem.d_softmax_offset, Presence::kOptional, problem.heads);
+  } else {
+    require_absent("softmax_offset", problem.softmax_offset, "softmax_type is learnable");
+    require_absent("d_softmax_offset", problem.d_softmax_offset, "softmax_type is learnable");
+  }
+}
+
+void validate_visibility(const TensorChecker& check, Problem& problem) {
+  using enum Presence;
+  const Sequences &queries = problem.queries, &keys = problem.keys;
+  const int64_t entries = problem.batch + 1;
+  check.array("queries.cu_seqlens", queries.cu_seqlens, kOptional, entries);
+  check.array("queries.cu_seqlens_padded", queries.cu_seqlens_padded, kOptional, entries);
+  check.array("queries.padding_mask", queries.padding_mask, kOptional, queries.rows, problem.batch,
+              queries.padding_mask_batch_stride);
+  check.array("keys.cu_seqlens", keys.cu_seqlens, kOptional, entries);
+  check.array("keys.cu_seqlens_padded", keys.cu_seqlens_padded, kOptional, entries);
+  check.array("keys.padding_mask", keys.padding_mask, kOptional, keys.rows, problem.batch,
+              keys.padding_mask_batch_stride);
+  if (problem.mask.data == nullptr) {
+    problem.mask = {};
+  } else {
+    check.pairs("mask", problem.mask, 1, Access::kRead);
+  }
+}
+
+}  // namespace
+
+void validate_tensors(Problem& problem, Pass pass, Purpose purpose) {
+  const TensorChecker check(problem, purpose);
+  validate_rows(check, problem, pass);
+  validate_bias(check, problem);
+  validate_sinks(check, problem);
+  validate_visibility(check, problem);
+  check.array("rng_state", problem.rng_state,
+              problem.dropout > 0 ? Presence::kRequired : Presence::kOptional, 2);
+}
+
+}  // namespace te_rocm
