@@ -1,0 +1,182 @@
+// GpuRuntime over the CUDA driver API. Its types are restated here so that building needs no
+// toolkit.
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "runtime/vendors.h"
+
+namespace te_rocm {
+namespace {
+
+constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
+constexpr int kMaxSharedBytesOptIn = 97;
+constexpr int kFunctionMaxDynamicSharedBytes = 8;
+constexpr int kPointerMemoryType = 2;
+constexpr int kPointerDeviceOrdinal = 9;
+constexpr unsigned kMemoryTypeDevice = 2;
+constexpr int kTensorMapFloat16 = 6;
+constexpr int kTensorMapFloat32 = 7;
+constexpr int kTensorMapBFloat16 = 9;
+constexpr int kTensorMapL2Promotion128 = 2;
+
+struct Driver {
+  SharedLibrary library;
+  int (*init)(unsigned) = library.required("cuInit");
+  int (*error_string)(int, const char**) = library.required("cuGetErrorString");
+  int (*device_count)(int*) = library.required("cuDeviceGetCount");
+  int (*device_attribute)(int*, int, int) = library.required("cuDeviceGetAttribute");
+  int (*retain_primary_context)(void**, int) = library.required("cuDevicePrimaryCtxRetain");
+  int (*current_context)(void**) = library.required("cuCtxGetCurrent");
+  int (*context_device)(int*) = library.required("cuCtxGetDevice");
+  int (*push_context)(void*) = library.required("cuCtxPushCurrent_v2");
+  int (*pop_context)(void**) = library.required("cuCtxPopCurrent_v2");
+  int (*pointer_attribute)(void*, int, const void*) = library.required("cuPointerGetAttribute");
+  int (*copy_to_host)(void*, const void*, size_t, void*) = library.required("cuMemcpyDtoHAsync_v2");
+  int (*synchronize)(void*) = library.required("cuStreamSynchronize");
+  int (*load_module)(void**, const void*) = library.required("cuModuleLoadData");
+  int (*module_function)(void**, void*, const char*) = library.required("cuModuleGetFunction");
+  int (*set_function_attribute)(void*, int, int) = library.required("cuFuncSetAttribute");
+  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
+                void**, void**) = library.required("cuLaunchKernel");
+  int (*encode_tensor_map)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*,
+                           const uint32_t*, const uint32_t*, int, int, int,
+                           int) = library.optional("cuTensorMapEncodeTiled");
+
+  void check(int status, const char* action) const {
+    if (status == 0) return;
+    const char* text = nullptr;
+    error_string(status, &text);
+    throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
+                             (text ? text : "error " + std::to_string(status)));
+  }
+};
+
+class CudaRuntime final : public GpuRuntime {
+ public:
+  explicit CudaRuntime(const SharedLibrary& library) : driver_{library} {
+    driver_.check(driver_.init(0), "start");
+    int count = 0;
+    driver_.check(driver_.device_count(&count), "count its devices");
+    if (count == 0) throw std::runtime_error("CUDA found no device");
+    devices_ = std::vector<Device>(count);
+    for (int device = 0; device < count; ++device) {
+      const int capability = 10 * attribute(device, kComputeCapabilityMajor) +
+                             attribute(device, kComputeCapabilityMinor);
+      devices_[device].info = {"sm_" + std::to_string(capability),
+                               attribute(device, kMaxSharedBytesOptIn)};
+    }
+  }
+
+  int device_count() const override { return static_cast<int>(devices_.size()); }
+
+  int current_device() const override {
+    int device = 0;
+    return driver_.context_device(&device) == 0 ? device : 0;
+  }
+
+  const GpuInfo& info(int device) const override { return devices_.at(device).info; }
+
+  std::optional<int> device_of(const void* pointer) const override {
+    unsigned type = 0;
+    int device = 0;
+    if (driver_.pointer_attribute(&type, kPointerMemoryType, pointer) != 0 ||
+        type != kMemoryTypeDevice ||
+        driver_.pointer_attribute(&device, kPointerDeviceOrdinal, pointer) != 0) {
+      return std::nullopt;
+    }
+    return device;
+  }
+
+  void copy_to_host(int device, void* host, const void* source, size_t bytes,
+                    void* stream) const override {
+    const OnDevice scope(*this, device);
+    driver_.check(driver_.copy_to_host(host, source, bytes, stream), "copy to the host");
+    driver_.check(driver_.synchronize(stream), "wait for a stream");
+  }
+
+  void* load_function(int device, const void* image, const char* name,
+                      int shared_bytes) const override {
+    const OnDevice scope(*this, device);
+    void *module = nullptr, *function = nullptr;
+    driver_.check(driver_.load_module(&module, image), "load an image");
+    driver_.check(driver_.module_function(&function, module, name), "find a kernel in its image");
+    driver_.check(
+        driver_.set_function_attribute(function, kFunctionMaxDynamicSharedBytes, shared_bytes),
+        "reserve shared memory");
+    return function;
+  }
+
+  void launch(int device, const GpuLaunch& launch, void* stream) const override {
+    const OnDevice scope(*this, device);
+    driver_.check(driver_.launch(launch.function, launch.blocks, 1, 1, launch.threads, 1, 1,
+                                 launch.shared_bytes, stream, launch.arguments, nullptr),
+                  "launch a kernel");
+  }
+
+  TensorMap encode_tensor_map(int device, const TensorMapShape& shape) const override {
+    if (!driver_.encode_tensor_map) throw std::runtime_error("tensor maps need a CUDA 12 driver");
+    const OnDevice scope(*this, device);
+    const int type = shape.dtype == kNVTEFloat32   ? kTensorMapFloat32
+                     : shape.dtype == kNVTEFloat16 ? kTensorMapFloat16
+                                                   : kTensorMapBFloat16;
+    const int swizzle = shape.swizzle_bytes == 128 ? 3 : shape.swizzle_bytes / 32;
+    constexpr uint32_t kEveryElement[TensorMapShape::kRank] = {1, 1, 1, 1};
+    TensorMap map;
+    driver_.check(driver_.encode_tensor_map(&map, type, TensorMapShape::kRank, shape.data,
+                                            shape.sizes.data(), shape.byte_strides.data(),
+                                            shape.box.data(), kEveryElement, /*interleave=*/0,
+                                            swizzle, kTensorMapL2Promotion128, /*fill_nan=*/0),
+                  "encode a tensor map");
+    return map;
+  }
+
+ private:
+  struct Device {
+    GpuInfo info;
+    std::once_flag retained;
+    void* context = nullptr;
+  };
+
+  // Makes a device's primary context current for a while. Autograd's threads may have none.
+  class OnDevice {
+   public:
+    OnDevice(const CudaRuntime& runtime, int index) : driver_(runtime.driver_) {
+      Device& device = runtime.devices_.at(index);
+      std::call_once(device.retained, [&] {
+        driver_.check(driver_.retain_primary_context(&device.context, index), "open a device");
+      });
+      void* current = nullptr;
+      driver_.check(driver_.current_context(&current), "read the current context");
+      pushed_ = current != device.context;
+      if (pushed_) driver_.check(driver_.push_context(device.context), "switch devices");
+    }
+    OnDevice(const OnDevice&) = delete;
+    ~OnDevice() {
+      void* popped = nullptr;
+      if (pushed_) driver_.pop_context(&popped);
+    }
+
+   private:
+    const Driver& driver_;
+    bool pushed_;
+  };
+
+  int attribute(int device, int which) const {
+    int value = 0;
+    driver_.check(driver_.device_attribute(&value, which, device), "describe a device");
+    return value;
+  }
+
+  Driver driver_;
+  mutable std::vector<Device> devices_;
+};
+
+}  // namespace
+
+std::unique_ptr<GpuRuntime> start_cuda(const SharedLibrary& library) {
+  return std::make_unique<CudaRuntime>(library);
+}
+
+}  // namespace te_rocm
