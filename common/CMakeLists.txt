@@ -2,6 +2,11 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(transformer_engine_rocm SHARED
   api/attention.cpp
+  api/fused_attn.cpp
+  api/layout.cpp
+  api/passes.cpp
+  api/tensor.cpp
+  api/translator.cpp
   core/backend_list.cpp
   core/flags.cpp
   core/log.cpp

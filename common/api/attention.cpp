@@ -16,8 +16,6 @@ namespace {
 
 constexpr uintptr_t kWorkspaceAlignment = 16;
 
-thread_local std::string last_error;
-
 NVTEAttnStatus fail(NVTEAttnStatus status, const std::string& message) {
   last_error = message;
   return status;

@@ -12,6 +12,9 @@ struct NoBackendError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What nvte_attn_last_error returns.
+inline thread_local std::string last_error;
+
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

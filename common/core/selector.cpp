@@ -5,22 +5,17 @@
 
 #include "core/backend_list.h"
 #include "core/errors.h"
+#include "core/validate.h"
 
 namespace te_rocm {
 namespace {
 
 std::optional<Selection> first_to_accept(const Call& call);
 
-// Marks a tensor as wanted in a problem that is only planned.
-void* or_placeholder(void* data) {
-  alignas(256) static char placeholder;
-  return data == nullptr ? &placeholder : data;
-}
-
 // The backward of a forward, with every gradient wanted and laid out like its input.
 Problem backward_of(const Problem& forward, NVTEAttnDropoutFamily family) {
   const auto like = [](auto view) {
-    view.data = or_placeholder(view.data);
+    if (view.data == nullptr) view.data = placeholder();
     return view;
   };
   Problem backward = forward;
@@ -33,7 +28,7 @@ Problem backward_of(const Problem& forward, NVTEAttnDropoutFamily family) {
   backward.d_v = like(forward.v);
   if (has_dense_bias(forward)) backward.d_bias = like(forward.bias);
   if (forward.softmax_type == NVTE_LEARNABLE_SOFTMAX) {
-    backward.d_softmax_offset = static_cast<float*>(or_placeholder(nullptr));
+    backward.d_softmax_offset = static_cast<float*>(placeholder());
   }
   return backward;
 }

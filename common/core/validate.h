@@ -11,6 +11,12 @@ enum class Purpose { kRun, kSelect, kDropoutMask };
 
 Problem default_problem();
 
+// A well-aligned address that marks a tensor as present in a problem that is only planned.
+inline void* placeholder() {
+  alignas(256) static char byte;
+  return &byte;
+}
+
 // A checked copy, normalised as backend.h promises. Reads through none of its pointers.
 Problem validated(const Problem* problem, const Pass& pass, Purpose purpose, const Flags& flags);
 

@@ -1,0 +1,183 @@
+#include "api/passes.h"
+
+#include <algorithm>
+
+#include "core/flags.h"
+
+namespace te_rocm {
+namespace {
+
+// Where each tensor lies in the aux pack. An absent one has no slot.
+struct AuxSlots {
+  static constexpr size_t kLse = 0, kRngState = 1;
+
+  AuxSlots(const Problem& problem, bool has_row_max) {
+    size_t next = kRngState + 1;
+    if (has_dense_bias(problem)) bias = next++;
+    if (problem.softmax_type != NVTE_VANILLA_SOFTMAX) softmax_offset = next++;
+    if (has_row_max) row_max = next++;
+    dropout_family = next;
+  }
+
+  std::optional<size_t> bias, softmax_offset, row_max;
+  size_t dropout_family;
+};
+
+void require_aux(const NVTETensorPack* aux) {
+  require(aux != nullptr, "Aux_CTX_Tensors is null; expected a pack from nvte_tensor_pack_create");
+  require(aux->size <= NVTE_TENSOR_PACK_MAX_SIZE, "Aux_CTX_Tensors has size ", aux->size,
+          "; expected at most ", NVTE_TENSOR_PACK_MAX_SIZE);
+}
+
+// Sizes the workspace if it has no data, and otherwise runs the pass.
+NVTEAttnChoice query_or_run(const Translator& call, Pass pass, Tensor& workspace, void* stream) {
+  NVTEAttnChoice choice;
+  const bool is_query = workspace.data == nullptr;
+  const NVTEAttnStatus status =
+      is_query ? nvte_attn_select(&call.problem, pass, &choice)
+               : nvte_attn_run(&call.problem, pass, call.address("workspace", workspace, kNVTEByte),
+                               workspace.shape.elements(), stream, &choice);
+  if (status != NVTE_ATTN_OK) throw std::runtime_error(last_error);
+  // A workspace of no bytes would get no address, and the second call would be a query again.
+  if (is_query) workspace = {nullptr, kNVTEByte, {std::max<size_t>(choice.workspace_bytes, 1)}};
+  return choice;
+}
+
+void set_training(Problem& problem, bool is_training) {
+  problem.needs_backward = is_training;
+  if (!is_training) problem.dropout = 0;
+}
+
+// The family travels in a shape because the host can read that without waiting for the device.
+Tensor dropout_family_entry(NVTEAttnDropoutFamily family) {
+  return {nullptr, kNVTEByte, {0, family}};
+}
+
+NVTEAttnDropoutFamily dropout_family_of(const NVTETensorPack& aux) {
+  const Shape& shape = tensor_of(aux.tensors[aux.size - 1]).shape;
+  require(shape == dropout_family_entry(NVTE_ATTN_DROPOUT_NATIVE).shape,
+          "the last entry of Aux_CTX_Tensors has shape ", shape,
+          "; expected the [0, family] that a training forward with dropout leaves there");
+  return NVTE_ATTN_DROPOUT_NATIVE;
+}
+
+// A batch of one, with no data.
+Inputs sketch_inputs(const SideSketch& queries, const SideSketch& keys, size_t head_dim_qk,
+                     size_t head_dim_v, const Options& options) {
+  const auto operand = [](const SideSketch& side, size_t channels) {
+    return Tensor{nullptr, side.dtype, {side.max_seqlen, side.heads, channels}};
+  };
+  const Tensor cu_seqlens{nullptr, kNVTEInt32, {2}};
+  return {{operand(queries, head_dim_qk), operand(keys, head_dim_qk), operand(keys, head_dim_v)},
+          {cu_seqlens, {}, queries.max_seqlen},
+          {cu_seqlens, {}, keys.max_seqlen},
+          options};
+}
+
+}  // namespace
+
+void forward(const Inputs& inputs, const ForwardArguments& arguments, NVTETensorPack* aux,
+             NVTETensor workspace_handle, void* stream) {
+  require_aux(aux);
+  Tensor& workspace = mutable_tensor_of("workspace", workspace_handle);
+  const bool is_query = workspace.data == nullptr;
+  Translator call(inputs, is_query);
+  Problem& problem = call.problem;
+  set_training(problem, arguments.is_training);
+
+  const AuxSlots slots(problem, arguments.return_max_logit);
+  const auto entry = [&](size_t slot) -> Tensor& {
+    return mutable_tensor_of("an entry of Aux_CTX_Tensors", aux->tensors[slot]);
+  };
+  const auto statistic = [&](const char* name, size_t slot) {
+    if (is_query) {
+      entry(slot) = {slot < aux->size ? entry(slot).data : nullptr, kNVTEFloat32,
+                     call.statistic_shape()};
+    }
+    return call.statistic(name, entry(slot));
+  };
+  require(is_query || aux->size >= slots.dropout_family, "Aux_CTX_Tensors has size ", aux->size,
+          "; expected ", slots.dropout_family + 1, ", from a first call with no workspace data");
+
+  call.set_side_inputs(tensor_of(arguments.bias), tensor_of(arguments.softmax_offset),
+                       tensor_of(arguments.rng_state));
+  problem.out = call.like_out("O", tensor_of(arguments.out));
+  problem.lse = statistic("the log-sum-exp in Aux_CTX_Tensors", AuxSlots::kLse);
+  if (slots.row_max)
+    problem.row_max = statistic("the row maxima in Aux_CTX_Tensors", *slots.row_max);
+  const NVTEAttnChoice choice = query_or_run(call, NVTE_ATTN_FORWARD, workspace, stream);
+
+  entry(AuxSlots::kRngState) = {tensor_of(arguments.rng_state).data, kNVTEInt64, {2}};
+  if (slots.bias) entry(*slots.bias) = tensor_of(arguments.bias);
+  if (slots.softmax_offset) entry(*slots.softmax_offset) = tensor_of(arguments.softmax_offset);
+  entry(slots.dropout_family) =
+      dropout_family_entry(problem.dropout > 0 ? choice.dropout_family : NVTE_ATTN_DROPOUT_UNKNOWN);
+  aux->size = slots.dropout_family + 1;
+}
+
+void backward(const Inputs& inputs, const BackwardArguments& arguments, const NVTETensorPack* aux,
+              NVTETensor workspace_handle, void* stream) {
+  require_aux(aux);
+  Tensor& workspace = mutable_tensor_of("workspace", workspace_handle);
+  Translator call(inputs, workspace.data == nullptr);
+  Problem& problem = call.problem;
+  problem.deterministic = arguments.deterministic;
+
+  const AuxSlots slots(problem, false);
+  require(aux->size >= slots.dropout_family, "Aux_CTX_Tensors has size ", aux->size,
+          "; expected the forward's pack, of at least ", slots.dropout_family);
+  const auto entry = [&](std::optional<size_t> slot) -> const Tensor& {
+    return tensor_of(slot ? aux->tensors[*slot] : nullptr);
+  };
+  if (problem.dropout > 0) problem.dropout_family = dropout_family_of(*aux);
+  call.set_side_inputs(entry(slots.bias), entry(slots.softmax_offset), entry(AuxSlots::kRngState));
+  problem.lse = call.statistic("the log-sum-exp in Aux_CTX_Tensors", entry(AuxSlots::kLse));
+  problem.out = call.like_out("O", tensor_of(arguments.out));
+  problem.d_out = call.like_out("dO", tensor_of(arguments.d_out));
+
+  const auto& [d_q, d_k, d_v] = arguments.gradients;
+  const Tensor &d_bias = tensor_of(arguments.d_bias),
+               &d_sinks = tensor_of(arguments.d_softmax_offset);
+  if (d_q.present()) problem.d_q = call.like_q("dQ", d_q);
+  if (d_k.present()) problem.d_k = call.like_k("dK", d_k);
+  if (d_v.present()) problem.d_v = call.like_v("dV", d_v);
+  if (d_bias.present() && has_dense_bias(problem)) problem.d_bias = call.pairs("dBias", d_bias);
+  if (d_sinks.present() && problem.softmax_type == NVTE_LEARNABLE_SOFTMAX) {
+    problem.d_softmax_offset = call.per_head("dSoftmaxOffset", d_sinks);
+  }
+  query_or_run(call, NVTE_ATTN_BACKWARD, workspace, stream);
+}
+
+NVTE_Fused_Attn_Backend backend_for(const SideSketch& queries, const SideSketch& keys,
+                                    size_t head_dim_qk, size_t head_dim_v, const Options& options,
+                                    bool is_training, bool return_max_logit) {
+  // These are the caller's mistakes, and throw. Any fault after them is a call without a backend.
+  read_flags();
+  require_enum("q_dtype", queries.dtype, kNVTEFloat4E2M1);
+  require_enum("kv_dtype", keys.dtype, kNVTEFloat4E2M1);
+  const Inputs inputs = sketch_inputs(queries, keys, head_dim_qk, head_dim_v, corrected(options));
+
+  try {
+    require(std::max(queries.heads, keys.heads) <= kMaxBatchTimesHeads, "there are ", queries.heads,
+            " heads in ", keys.heads, " groups; expected at most ", kMaxBatchTimesHeads);
+    Translator call(inputs, true);
+    Problem& problem = call.problem;
+    set_training(problem, is_training);
+    call.set_side_inputs({nullptr, queries.dtype, {1, 1, queries.max_seqlen, keys.max_seqlen}},
+                         {nullptr, kNVTEFloat32, {queries.heads}}, {nullptr, kNVTEInt64, {2}});
+    problem.out = call.like_out(
+        "O", {nullptr, queries.dtype, {queries.max_seqlen, queries.heads, head_dim_v}});
+    problem.lse = call.statistic("lse", {nullptr, kNVTEFloat32, call.statistic_shape()});
+    if (return_max_logit) problem.row_max = problem.lse;
+
+    NVTEAttnChoice choice;
+    if (nvte_attn_select(&problem, NVTE_ATTN_FORWARD, &choice) != NVTE_ATTN_OK)
+      return NVTE_No_Backend;
+    return choice.backend == NVTE_ATTN_AOTRITON ? NVTE_AOTriton : NVTE_CK;
+  } catch (const std::invalid_argument& error) {
+    last_error = error.what();
+    return NVTE_No_Backend;
+  }
+}
+
+}  // namespace te_rocm
