@@ -1,0 +1,94 @@
+// The Python module transformer_engine_rocm._native. _native.pyi documents it.
+#include <cstdlib>
+#include <stdexcept>
+
+#include "problem_reader.h"
+
+namespace te_rocm::bindings {
+namespace {
+
+struct NoBackend : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void raise_unless_ok(NVTEAttnStatus status) {
+  if (status == NVTE_ATTN_OK) return;
+  if (status == NVTE_ATTN_BAD_ARGUMENT) throw py::value_error(nvte_attn_last_error());
+  if (status == NVTE_ATTN_NO_BACKEND) throw NoBackend(nvte_attn_last_error());
+  throw std::runtime_error(nvte_attn_last_error());
+}
+
+py::tuple run(py::handle problem, int pass_number, const py::tuple& buffers,
+              const py::tuple& context, py::handle allocate_workspace) {
+  const auto pass = static_cast<NVTEAttnPass>(pass_number);
+  ProblemReader reader(problem, context);
+  reader.read_buffers(pass, buffers);
+
+  NVTEAttnChoice choice{};
+  const auto attempt = [&](void* workspace, size_t bytes) {
+    py::gil_scoped_release unlocked;
+    return nvte_attn_run(&reader.problem(), pass, workspace, bytes, reader.stream(), &choice);
+  };
+  NVTEAttnStatus status = attempt(nullptr, 0);
+  // More than one round only if another thread changes the flags in between.
+  while (status == NVTE_ATTN_NEEDS_WORKSPACE) {
+    const size_t bytes = choice.workspace_bytes;
+    const py::object workspace = allocate_workspace(field<"q">(problem), bytes);
+    status = attempt(TensorView(workspace, "workspace").data, bytes);
+  }
+  raise_unless_ok(status);
+  // The backward is always told that the forward drew the native mask.
+  if (reader.problem().dropout > 0 && choice.dropout_family != NVTE_ATTN_DROPOUT_NATIVE) {
+    throw std::runtime_error(std::string(choice.kernel) + " has an unknown dropout mask");
+  }
+  return py::make_tuple(nvte_attn_backend_name(choice.backend), +choice.kernel);
+}
+
+py::list explain(py::handle problem, int pass_number, const py::tuple& buffers,
+                 const py::tuple& context) {
+  const auto pass = static_cast<NVTEAttnPass>(pass_number);
+  ProblemReader reader(problem, context);
+  reader.read_buffers(pass, buffers);
+
+  const NVTEAttnVerdict* verdicts = nullptr;
+  size_t count = 0;
+  const NVTEAttnStatus status = nvte_attn_explain(&reader.problem(), pass, &verdicts, &count);
+  if (status != NVTE_ATTN_NO_BACKEND) raise_unless_ok(status);
+  py::list result;
+  for (size_t n = 0; n < count; ++n) {
+    const NVTEAttnVerdict& verdict = verdicts[n];
+    result.append(py::make_tuple(nvte_attn_backend_name(verdict.backend), verdict.chosen,
+                                 verdict.kernel, verdict.reasons));
+  }
+  return result;
+}
+
+void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context) {
+  const ProblemReader reader(problem, context);
+  auto* data = static_cast<uint8_t*>(TensorView(keep, "keep").data);
+  py::gil_scoped_release unlocked;
+  raise_unless_ok(nvte_attn_dropout_mask(&reader.problem(), data, reader.stream()));
+}
+
+py::tuple environment(const py::tuple& names) {
+  py::tuple values(names.size());
+  for (size_t n = 0; n < names.size(); ++n) {
+    const char* name = PyBytes_AsString(names[n].ptr());
+    if (name == nullptr) throw py::error_already_set();
+    const char* value = std::getenv(name);
+    values[n] = py::bytes(value != nullptr ? value : "");
+  }
+  return values;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_exception<NoBackend>(module, "NoBackendError", PyExc_ValueError);
+  module.def("run", run);
+  module.def("explain", explain);
+  module.def("dropout_mask", dropout_mask);
+  module.def("environment", environment);
+}
+
+}  // namespace te_rocm::bindings

@@ -1,0 +1,73 @@
+// Reads tensors through their Python interface, so that the module does not link libtorch.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include <pybind11/pybind11.h>
+
+namespace te_rocm::bindings {
+
+namespace py = pybind11;
+
+template <size_t N>
+struct Name {
+  constexpr Name(const char (&literal)[N]) { std::copy_n(literal, N, text); }
+  char text[N];
+};
+
+// Making a Python string at every look-up would cost more than the rest of a call.
+template <Name name>
+py::handle interned() {
+  static PyObject* const string = PyUnicode_InternFromString(name.text);
+  return string;
+}
+
+template <Name name>
+py::object field(py::handle object) {
+  return py::getattr(object, interned<name>());
+}
+
+template <Name name>
+py::object call_method(py::handle object) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), interned<name>().ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+struct TensorView {
+  static constexpr size_t kMaxRank = 4;
+
+  TensorView(py::handle tensor, const char* name) {
+    const py::tuple sizes = field<"shape">(tensor);
+    const py::tuple strides = call_method<"stride">(tensor);
+    rank = sizes.size();
+    if (rank == 0 || rank > kMaxRank) {
+      throw py::value_error(std::string(name) + " has " + std::to_string(rank) +
+                            " axes; expected 1 to 4");
+    }
+    for (size_t axis = 0; axis < rank; ++axis) {
+      shape[axis] = sizes[axis].cast<int64_t>();
+      stride[axis] = shape[axis] > 1 ? strides[axis].cast<int64_t>() : 0;
+    }
+    data = reinterpret_cast<void*>(call_method<"data_ptr">(tensor).cast<uintptr_t>());
+    if (data != nullptr) return;
+    if (!empty()) throw py::value_error(std::string(name) + " has no memory of its own to read");
+    // The library takes a null pointer for an absent tensor, not an empty one.
+    alignas(64) static char nothing;
+    data = &nothing;
+  }
+
+  bool empty() const { return std::count(shape.begin(), shape.begin() + rank, 0) > 0; }
+  bool last_axis_is_adjacent() const {
+    return shape[rank - 1] == 1 || stride[rank - 1] == 1 || empty();
+  }
+
+  void* data;
+  size_t rank;
+  std::array<int64_t, kMaxRank> shape{}, stride{};
+};
+
+}  // namespace te_rocm::bindings

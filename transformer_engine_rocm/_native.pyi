@@ -1,0 +1,37 @@
+"""The binding of the C++ library. Internal: it trusts its caller with dtypes and devices.
+
+A tensor is anything with `shape`, `stride()` and `data_ptr()`. `direction` is 0 for the forward,
+whose buffers are (out, statistics), and 1 for the backward, whose buffers go on with
+(d_out, d_statistics, dq, dk, dv, d_bias, d_softmax_offset).
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from torch import Tensor
+
+from .pytorch.attention._problem import Problem
+
+# NVTEDType, GPU index or -1, stream, CPU threads, deterministic, TF32 allowed
+_Context: TypeAlias = tuple[int, int, int, int, bool, bool]
+
+class NoBackendError(ValueError): ...
+
+def run(
+    problem: Problem,
+    direction: int,
+    buffers: tuple[object, ...],
+    context: _Context,
+    allocate_workspace: Callable[[Tensor, int], Tensor],
+    /,
+) -> tuple[str, str]:
+    """Runs one pass and returns its backend and kernel."""
+
+def explain(
+    problem: Problem, direction: int, buffers: tuple[object, ...], context: _Context, /
+) -> list[tuple[str, bool, str, str]]:
+    """Each fused backend's name, whether it is chosen, its kernel, and its reasons, one a line."""
+
+def dropout_mask(problem: Problem, keep: Tensor, context: _Context, /) -> None: ...
+def environment(names: tuple[bytes, ...], /) -> tuple[bytes, ...]:
+    """The variables' values, empty where unset; several times faster than `os.environ`."""

@@ -1,0 +1,22 @@
+"""Attention modules and functions for PyTorch."""
+
+import sys
+
+from . import cpp_extensions
+from .attention import DotProductAttention
+from .attention._dropout import dropout_mask, dropout_state
+from .attention._functional import attention
+from .attention._record import record_attention
+
+# `attention` names both our function and Transformer Engine's subpackage. The function takes the
+# name, since torch.compile cannot call a module, and shares the subpackage's attributes.
+attention.__dict__ = sys.modules[f"{__name__}.attention"].__dict__
+
+__all__ = [
+    "DotProductAttention",
+    "attention",
+    "cpp_extensions",
+    "dropout_mask",
+    "dropout_state",
+    "record_attention",
+]

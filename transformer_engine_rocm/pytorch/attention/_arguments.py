@@ -1,0 +1,334 @@
+"""Turns a caller's arguments into a checked `Problem`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._checks import (
+    FLOAT32_MAX,
+    check_broadcast,
+    check_integer,
+    check_number,
+    check_option,
+    check_shape,
+    check_tensor,
+)
+from ._masks import MaskType, parse_mask_type, resolve_window
+from ._problem import AXES, BACKENDS, DTYPES, Problem
+
+AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
+
+BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+_FLOATS = (*DTYPES, torch.float64)
+_PAIR_AXES = "batch, heads, queries, keys"
+
+
+class _Sequences(NamedTuple):
+    """The fields of a `Problem` from `padding_q` to `cu_seqlens_kv_padded`."""
+
+    padding_q: Tensor | None = None
+    padding_kv: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_kv: Tensor | None = None
+    cu_seqlens_q_padded: Tensor | None = None
+    cu_seqlens_kv_padded: Tensor | None = None
+
+
+_WHOLE_ROWS = _Sequences()
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: AttentionMask,
+    q_format: str,
+    kv_format: str,
+    attn_mask_type: str,
+    window_size: Sequence[int] | None,
+    bottom_right_diagonal: bool | None,
+    cu_seqlens: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
+    max_seqlen_q: int | None,
+    max_seqlen_kv: int | None,
+    bias_type: str,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    softmax_scale: float | None,
+    softcap: float,
+    softmax_type: str,
+    softmax_offset: Tensor | None,
+    dropout: float,
+    rng_state: Tensor | None,
+    backend: str | None,
+    *,
+    is_cross: bool = False,
+    merge_heads: bool = False,
+    wants_lse: bool = False,
+    wants_row_max: bool = False,
+) -> Problem:
+    """`cu_seqlens` is (q, kv, q padded, kv padded).
+
+    Every call pays for this function, so an absent feature costs one test here and no more.
+    """
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            check_tensor(name, tensor, q, _FLOATS)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        bias = _autocast(bias) if isinstance(bias, Tensor) else bias
+    batch, heads, rows_q, rows_kv, head_dim = _check_inputs(q, k, v, q_format, kv_format)
+
+    mask_type = parse_mask_type(attn_mask_type)
+    window_left, window_right = resolve_window(mask_type, window_size)
+    bottom_right = mask_type.bottom_right
+    if bottom_right_diagonal is not None and not mask_type.causal:
+        bottom_right = bool(bottom_right_diagonal)
+
+    sequences = _WHOLE_ROWS
+    packed_q, packed_kv = q_format == "thd", kv_format == "thd"
+    may_share = not is_cross and rows_q == rows_kv
+    if mask_type.padding and attention_mask is not None and not (packed_q or packed_kv):
+        sequences = _padding_masks(attention_mask, q, batch, rows_q, rows_kv, may_share)
+        attention_mask = None
+    elif (
+        mask_type.padding
+        or packed_q
+        or packed_kv
+        or cu_seqlens[0] is not None
+        or cu_seqlens[1] is not None
+    ):
+        sequences, batch = _lengths(cu_seqlens, q, mask_type, batch, packed_q, packed_kv, may_share)
+
+    max_seqlen_q = _longest("max_seqlen_q", max_seqlen_q, bias, attention_mask, -2, packed_q)
+    max_seqlen_kv = _longest("max_seqlen_kv", max_seqlen_kv, bias, attention_mask, -1, packed_kv)
+    mask = None
+    has_mask = attention_mask is not None or mask_type.name == "arbitrary"
+    if has_mask or bias is not None or bias_type != "no_bias" or alibi_slopes is not None:
+        extent_q = rows_q if max_seqlen_q is None else max_seqlen_q
+        extent_kv = rows_kv if max_seqlen_kv is None else max_seqlen_kv
+        pairs = (batch, heads, extent_q, extent_kv)
+        if has_mask:
+            mask = check_tensor("attention_mask", attention_mask, q, (torch.bool,))
+            mask = check_broadcast("attention_mask", mask, pairs, _PAIR_AXES)
+        bias, alibi_slopes = _check_bias(bias_type, bias, alibi_slopes, q, pairs)
+    if softmax_type != "vanilla" or softmax_offset is not None:
+        softmax_offset = _check_sinks(softmax_type, softmax_offset, q, heads)
+    if rng_state is not None:
+        check_rng_state(rng_state, q)
+
+    if softmax_scale is None:
+        scale = head_dim**-0.5
+    else:
+        scale = check_number("softmax_scale", softmax_scale, -FLOAT32_MAX)
+    needs_backward = torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (softmax_offset is not None and softmax_offset.requires_grad)
+    )
+    return Problem(
+        q,
+        k,
+        v,
+        bias,
+        softmax_offset,
+        mask,
+        *sequences,
+        alibi_slopes,
+        rng_state,
+        q_format,
+        kv_format,
+        batch,
+        max_seqlen_q,
+        max_seqlen_kv,
+        window_left,
+        window_right,
+        bottom_right,
+        scale,
+        0.0 if softcap == 0 else check_number("softcap", softcap, 0.0),
+        bias_type,
+        softmax_type,
+        0.0 if dropout == 0 else check_number("attention_dropout", dropout, 0.0, 1.0),
+        None if backend is None else check_option("backend", backend, BACKENDS),
+        needs_backward,
+        merge_heads,
+        wants_lse,
+        wants_row_max,
+    )
+
+
+def check_rng_state(rng_state: Tensor, like: Tensor) -> None:
+    check_tensor("rng_state", rng_state, like, (torch.int64,))
+    check_shape("rng_state", rng_state, (2,), "seed, offset")
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device_type = "cuda" if tensor.is_cuda else "cpu"
+    if tensor.dtype in DTYPES and torch.is_autocast_enabled(device_type):
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
+
+
+def _check_inputs(
+    q: Tensor, k: Tensor, v: Tensor, q_format: str, kv_format: str
+) -> tuple[int, int, int, int, int]:
+    """Returns the batch size (-1 if packed), the heads, both row counts and Q's head size."""
+    dtype, device, strided = q.dtype, q.device, torch.strided
+    if not (
+        dtype in DTYPES
+        and dtype == k.dtype == v.dtype
+        and device == k.device == v.device
+        and strided == q.layout == k.layout == v.layout
+        and not (q.is_nested or k.is_nested or v.is_nested)
+    ):
+        check_tensor("q", q, q, DTYPES)
+        check_tensor("k", k, q, (dtype,))
+        check_tensor("v", v, q, (dtype,))
+
+    q_batch_axis, q_head_axis, q_row_axis = AXES[check_option("qkv_format", q_format, AXES)]
+    kv_batch_axis, kv_head_axis, kv_row_axis = AXES[kv_format]
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if len(q_shape) != len(q_format) or not len(k_shape) == len(v_shape) == len(kv_format):
+        expected = f"{len(q_format)} axes each"
+    else:
+        batch = -1 if q_batch_axis < 0 else q_shape[q_batch_axis]
+        kv_batch = batch if kv_batch_axis < 0 else k_shape[kv_batch_axis]
+        heads, kv_heads = q_shape[q_head_axis], k_shape[kv_head_axis]
+        if k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1] or k_shape[-2] != v_shape[-2]:
+            expected = "k and v to differ only in head size"
+        elif q_batch_axis >= 0 and batch != kv_batch:
+            expected = "one batch size"
+        elif q_shape[-1] != k_shape[-1] or q_shape[-1] == 0 or v_shape[-1] == 0:
+            expected = "head sizes of at least 1, the same for q and k"
+        elif heads == 0 or kv_heads == 0 or heads % kv_heads != 0:
+            expected = "q's head count to be a positive multiple of k's"
+        else:
+            return kv_batch, heads, q_shape[q_row_axis], k_shape[kv_row_axis], q_shape[-1]
+    raise ValueError(
+        f"q, k and v have shapes {list(q_shape)}, {list(k_shape)} and {list(v_shape)} "
+        f"with qkv_format={q_format!r}; expected {expected}"
+    )
+
+
+def _padding_masks(
+    masks: AttentionMask, q: Tensor, batch: int, rows_q: int, rows_kv: int, may_share: bool
+) -> _Sequences:
+    if isinstance(masks, Tensor):
+        if not may_share:
+            raise ValueError(
+                "attention_mask is one tensor; expected a (queries, keys) pair of padding masks "
+                "for cross-attention or unequal lengths, with None for a side without padding"
+            )
+        mask = _padding_mask(masks, q, batch, rows_q)
+        return _Sequences(mask, mask)
+    if not isinstance(masks, tuple | list) or len(masks) != 2:
+        raise TypeError(f"attention_mask is {masks!r}; expected a tensor or a pair of tensors")
+    return _Sequences(
+        _padding_mask(masks[0], q, batch, rows_q), _padding_mask(masks[1], q, batch, rows_kv)
+    )
+
+
+def _padding_mask(mask: Tensor | None, q: Tensor, batch: int, rows: int) -> Tensor | None:
+    if mask is None:
+        return None
+    check_tensor("attention_mask", mask, q, (torch.bool,))
+    shape = (1 if mask.ndim == 4 and mask.shape[0] == 1 else batch, 1, 1, rows)
+    return check_shape("attention_mask", mask, shape, "a padding mask: batch, 1, 1, tokens")
+
+
+def _lengths(
+    cu_seqlens: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
+    q: Tensor,
+    mask_type: MaskType,
+    batch: int,
+    packed_q: bool,
+    packed_kv: bool,
+    may_share: bool,
+) -> tuple[_Sequences, int]:
+    """Checks the cumulative lengths, and returns them with the batch size."""
+    if (packed_q or packed_kv) and not (mask_type.padding or mask_type.name == "arbitrary"):
+        raise ValueError(
+            f"attn_mask_type is {mask_type.name!r}; expected a padding type or 'arbitrary' "
+            "with qkv_format='thd'"
+        )
+    cu_q, cu_kv, padded_q, padded_kv = cu_seqlens
+    if cu_kv is None and may_share:
+        cu_kv = cu_q
+        padded_kv = padded_q if padded_kv is None else padded_kv
+    if cu_q is None or cu_kv is None:
+        name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
+        other_way = "" if packed_q or packed_kv else ", or a padding mask type and attention_mask"
+        raise ValueError(f"{name} is None; expected int32 cumulative lengths{other_way}")
+    if batch < 0:
+        batch = max(check_tensor("cu_seqlens_q", cu_q, q, (torch.int32,)).numel() - 1, 0)
+    padded_q, padded_kv = padded_q if packed_q else None, padded_kv if packed_kv else None
+    for name, tensor in (
+        ("cu_seqlens_q", cu_q),
+        ("cu_seqlens_kv", cu_kv),
+        ("cu_seqlens_q_padded", padded_q),
+        ("cu_seqlens_kv_padded", padded_kv),
+    ):
+        if tensor is not None:
+            check_tensor(name, tensor, q, (torch.int32,))
+            check_shape(name, tensor, (batch + 1,), "batch size + 1")
+    return _Sequences(None, None, cu_q, cu_kv, padded_q, padded_kv), batch
+
+
+def _longest(
+    name: str, given: int | None, bias: object, mask: object, axis: int, packed: bool
+) -> int | None:
+    """A packed side's longest length: as given, or as far as a bias or a mask reaches."""
+    if not packed:
+        return None
+    if given is not None:
+        return check_integer(name, given, 0)
+    for pairs in (bias, mask):
+        if isinstance(pairs, Tensor) and pairs.ndim >= -axis and pairs.shape[axis] != 1:
+            return pairs.shape[axis]
+    return None
+
+
+def _check_bias(
+    bias_type: str,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    q: Tensor,
+    pairs: tuple[int, int, int, int],
+) -> tuple[Tensor | None, Tensor | None]:
+    check_option("core_attention_bias_type", bias_type, BIAS_TYPES)
+    if bias_type in ("pre_scale_bias", "post_scale_bias"):
+        bias = check_tensor("core_attention_bias", bias, q, (q.dtype,))
+        bias = check_broadcast("core_attention_bias", bias, pairs, _PAIR_AXES)
+    elif bias is not None:
+        raise ValueError(
+            f"core_attention_bias_type is {bias_type!r}; expected 'post_scale_bias' or "
+            "'pre_scale_bias' with a core_attention_bias"
+        )
+    if slopes is None:
+        return bias, None
+    if bias_type != "alibi":
+        raise ValueError(
+            f"core_attention_bias_type is {bias_type!r}; expected 'alibi' with alibi_slopes"
+        )
+    check_tensor("alibi_slopes", slopes, q, _FLOATS)
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes requires a gradient; expected constants (or pass a bias)")
+    slopes = check_broadcast("alibi_slopes", slopes, pairs[:2], "batch, heads")
+    return bias, slopes.float().expand(-1, pairs[1])
+
+
+def _check_sinks(softmax_type: str, offset: Tensor | None, q: Tensor, heads: int) -> Tensor | None:
+    if check_option("softmax_type", softmax_type, SOFTMAX_TYPES) != "learnable":
+        if offset is not None:
+            raise ValueError(
+                f"softmax_type is {softmax_type!r}; expected 'learnable' with a softmax_offset"
+            )
+        return None
+    offset = check_tensor("softmax_offset", offset, q, _FLOATS)
+    if offset.ndim == 4 and offset.shape == (1, heads, 1, 1):
+        offset = offset.reshape(heads)
+    return check_shape("softmax_offset", offset, (heads,), "heads").float()

@@ -1,0 +1,47 @@
+"""The environment variables that choose between the fused, flash and unfused families."""
+
+import functools
+from typing import NamedTuple
+
+from .._extension import native
+
+_SWITCH_DEFAULTS = {
+    "NVTE_FUSED_ATTN": True,
+    "NVTE_FLASH_ATTN": True,
+    "NVTE_UNFUSED_ATTN": True,
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": True,
+    "NVTE_DEBUG": False,
+}
+_NAMES = tuple(name.encode() for name in (*_SWITCH_DEFAULTS, "NVTE_DEBUG_LEVEL"))
+_SWITCH_VALUES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
+
+
+class Flags(NamedTuple):
+    fused: bool
+    flash: bool
+    unfused: bool
+    allow_nondeterminism: bool
+    debug: bool
+    log_level: int
+
+
+def read_flags() -> Flags:
+    """The flags as the environment has them now."""
+    return _parse(native.environment(_NAMES))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(raw_values: tuple[bytes, ...]) -> Flags:
+    *switches, level = (value.decode(errors="replace") for value in raw_values)
+    fused, flash, unfused, allow_nondeterminism, debug = map(_switch, _SWITCH_DEFAULTS, switches)
+    if level not in ("", "0", "1", "2"):
+        raise ValueError(f"NVTE_DEBUG_LEVEL is {level!r}; expected 0, 1 or 2")
+    return Flags(fused, flash, unfused, allow_nondeterminism, debug, int(level or 0) * debug)
+
+
+def _switch(name: str, value: str) -> bool:
+    if not value:
+        return _SWITCH_DEFAULTS[name]
+    if value.lower() not in _SWITCH_VALUES:
+        raise ValueError(f"{name} is {value!r}; expected 0, 1, true, false, on or off")
+    return _SWITCH_VALUES[value.lower()]

@@ -1,0 +1,108 @@
+"""PyTorch's fused `scaled_dot_product_attention` kernels, for the calls that they get right."""
+
+import operator
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ._flags import read_flags
+from ._problem import Problem, Result, head_count, row_count
+from ._sequences import locate
+from ._tracing import is_eager, run_at_trace_time
+
+KERNEL = "scaled_dot_product_attention"
+_MAX_GRID_AXIS = 65535
+_ALIGNMENT = 8
+
+
+def refusals(problem: Problem) -> list[str]:
+    q = problem.q
+    causal = problem.window_right == 0
+    padded = _is_padded(problem)
+    square = row_count(q, problem.q_format) == row_count(problem.k, problem.kv_format)
+    # Right padding shared by both sides hides no key that the causal mask leaves visible.
+    shares_lengths = problem.cu_seqlens_q is not None and (
+        problem.cu_seqlens_q is problem.cu_seqlens_kv
+    )
+    largest_axis = max(problem.batch, head_count(q, problem.q_format))
+    unsupported = {
+        "packed batches": "thd" in (problem.q_format, problem.kv_format),
+        "a sliding window": problem.window_left >= 0,
+        "an arbitrary mask": problem.mask is not None,
+        "a causal mask with this padding": causal and padded and not shares_lengths,
+        "a bottom-right causal mask on unequal lengths": (
+            causal and problem.bottom_right and not square
+        ),
+        "a bias or ALiBi": problem.bias_type != "no_bias",
+        "softcap": problem.softcap > 0,
+        "sinks": problem.softmax_type != "vanilla",
+        "dropout, whose rate they round but do not rescale by": problem.dropout > 0,
+        "a scale that is not positive": problem.scale <= 0,
+        "returning the log-sum-exp or the max logit": problem.wants_lse or problem.wants_row_max,
+        "empty inputs": q.numel() == 0 or problem.k.numel() == 0,
+        "more than 65535 sequences or heads": q.is_cuda and largest_axis > _MAX_GRID_AXIS,
+    }
+    reasons = [f"PyTorch's kernels are not used for {what}" for what, b in unsupported.items() if b]
+    if reasons:
+        return reasons
+    head_dims = operator.index(q.shape[-1]), operator.index(problem.v.shape[-1])
+    reason = _ask_pytorch(q.device, q.dtype, *head_dims, problem.needs_backward)
+    return [reason] if reason else []
+
+
+def _is_padded(problem: Problem) -> bool:
+    return not (
+        problem.padding_q is None and problem.padding_kv is None and problem.cu_seqlens_q is None
+    )
+
+
+@run_at_trace_time
+def _ask_pytorch(
+    device: torch.device, dtype: torch.dtype, head_dim_qk: int, head_dim_v: int, backward: bool
+) -> str:
+    """Why PyTorch cannot serve these tensors with a fused kernel; empty if it can.
+
+    Asking with a mask and unequal lengths finds its most general kernel. `sdpa_kernel` would be
+    the direct way to rule out its quadratic path, but that changes every other thread's choice.
+    """
+    if device.type not in ("cpu", "cuda"):
+        return f"PyTorch's kernels are not used on {device.type}"
+    if device.type == "cuda" and backward and not read_flags().allow_nondeterminism:
+        return "its backward ignores NVTE_ALLOW_NONDETERMINISTIC_ALGO=0"
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        q, k, v, mask = (
+            torch.empty(1, 1, rows, columns, dtype=dtype, device=device)
+            for rows, columns in ((8, head_dim_qk), (16, head_dim_qk), (16, head_dim_v), (1, 16))
+        )
+        choice = torch._fused_sdp_choice(q.requires_grad_(backward), k, v, mask)
+    if choice in (SDPBackend.MATH.value, SDPBackend.ERROR.value):
+        return f"PyTorch has no fused kernel for {dtype} heads of {head_dim_qk}/{head_dim_v} here"
+    return ""
+
+
+def attend(problem: Problem) -> Result:
+    queries, keys = locate(problem)
+    q, k, v = queries.gather(problem.q), keys.gather(problem.k), keys.gather(problem.v)
+    ratio = q.shape[1] // k.shape[1]
+    if ratio > 1:
+        k, v = k.repeat_interleave(ratio, 1), v.repeat_interleave(ratio, 1)
+    causal = bool(problem.window_right == 0)
+    visible = is_keyless = None
+    if keys.is_token is not None and not causal:
+        # A sequence without keys attends to its zeroed padding, and its output is dropped.
+        is_keyless = (keys.length <= 0)[:, :, None, None]
+        visible = keys.is_token[:, None, None, :] | is_keyless
+    out = torch.nn.functional.scaled_dot_product_attention(
+        _aligned(q), _aligned(k), _aligned(v), visible, is_causal=causal, scale=problem.scale
+    )
+    return Result(queries.scatter(out if is_keyless is None else out.masked_fill(is_keyless, 0.0)))
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if is_eager(tensor, tensor, tensor) and tensor.stride(3) == 1:
+        steps = (tensor.storage_offset(), *tensor.stride()[:3])
+        if all(step % _ALIGNMENT == 0 for step in steps) and 0 not in steps[1:]:
+            return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,87 @@
+"""Attention as a function."""
+
+from typing import Any
+
+from torch import Tensor
+
+from . import _dispatch
+from ._arguments import AttentionMask, describe
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: AttentionMask = None,
+    *,
+    qkv_format: str = "sbhd",
+    attn_mask_type: str = "causal",
+    window_size: tuple[int, int] | None = None,
+    bottom_right_diagonal: bool | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_kv_padded: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    core_attention_bias_type: str = "no_bias",
+    core_attention_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_type: str = "vanilla",
+    softmax_offset: Tensor | None = None,
+    attention_dropout: float = 0.0,
+    rng_state: Tensor | None = None,
+    backend: str | None = None,
+    return_lse: bool = False,
+    return_max_logit: bool = False,
+    return_probs: bool = False,
+) -> Any:
+    """`DotProductAttention` as a function, with its argument names and defaults.
+
+    `qkv_format` is "sbhd", "bshd", "bhsd" or "thd". The output has the shape of `q` with the head
+    size of `v`. Dropout applies whenever `attention_dropout` is above 0, from `rng_state` if given.
+
+    Each `return_*` argument appends a tensor, in this order, and makes the result a tuple:
+
+    - the differentiable fp32 log-sum-exp, [b, h, s] or [t, h];
+    - each head's largest visible score, [h];
+    - the probabilities before dropout, [b, h, queries, keys], for inspection only: they are
+      computed apart from the output, in quadratic memory, and carry no gradient.
+    """
+    problem = describe(
+        q,
+        k,
+        v,
+        attention_mask,
+        qkv_format,
+        qkv_format,
+        attn_mask_type,
+        window_size,
+        bottom_right_diagonal,
+        (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+        max_seqlen_q,
+        max_seqlen_kv,
+        core_attention_bias_type,
+        core_attention_bias,
+        alibi_slopes,
+        softmax_scale,
+        softcap,
+        softmax_type,
+        softmax_offset,
+        attention_dropout,
+        rng_state,
+        backend,
+        wants_lse=bool(return_lse),
+        wants_row_max=bool(return_max_logit),
+    )
+    out, lse, row_max = _dispatch.attend(problem)
+    extras = []
+    if lse is not None:
+        extras.append(lse[0].T if qkv_format == "thd" else lse)
+    if row_max is not None:
+        extras.append(_dispatch.max_logit(row_max, out.dtype))
+    if return_probs:
+        extras.append(_dispatch.probabilities(problem))
+    return (out, *extras) if extras else out

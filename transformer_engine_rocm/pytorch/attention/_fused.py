@@ -1,0 +1,149 @@
+"""The fused backends under autograd.
+
+Eager calls go straight to an `autograd.Function`, which costs a fraction of an operator's dispatch.
+Tracers get `torch.library` operators over the same functions.
+"""
+
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _launch
+from ._dropout import dropout_state
+from ._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem, Result
+from ._tracing import is_eager
+
+_FIELD_COUNT = len(Problem._fields)
+
+
+def attend(problem: Problem, eager: bool) -> Result:
+    if problem.dropout > 0 and problem.rng_state is None:
+        problem = Problem(
+            *problem[: TENSOR_COUNT - 1], dropout_state(problem.q.device), *problem[TENSOR_COUNT:]
+        )
+    if not eager:
+        out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
+    # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
+    elif problem.needs_backward or forward_ad._current_level >= 0:
+        out, statistics = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
+    else:
+        out, statistics = _launch.forward(problem)
+    return Result(
+        out,
+        statistics[0] if problem.wants_lse else None,
+        statistics.detach()[2] if problem.wants_row_max else None,
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:TENSOR_COUNT], *output)
+    ctx.settings = inputs[TENSOR_COUNT:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    *tensors, out, statistics = ctx.saved_tensors
+    problem = Problem(*tensors, *ctx.settings)
+    wanted = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
+    if d_out is None:
+        d_out = torch.zeros_like(out)
+    buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
+
+    # With create_graph the operator records a node that refuses a second derivative.
+    if is_eager(problem.q, out, d_out) and not torch.is_grad_enabled():
+        gradients = _launch.allocate_gradients(problem, wanted)
+        _launch.launch(problem, _launch.BACKWARD, (*buffers, *gradients))
+    else:
+        results = torch.ops.transformer_engine_rocm.attention_backward(*problem, *buffers, wanted)
+        gradients = _only_wanted(results, wanted)
+    return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
+
+
+def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [gradients[n] if is_wanted else None for n, is_wanted in enumerate(wanted)]
+
+
+class FusedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """Takes the problem's differentiable tensors, for autograd to see, and then the problem."""
+        problem = inputs[-1]
+        output = _launch.forward(problem)
+        _save(ctx, problem, output)
+        return output
+
+    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+
+
+# Skips the Python half of `Function.apply`, which only serves the transforms that `is_eager` excludes.
+_apply = super(torch.autograd.Function, FusedAttention).apply  # type: ignore[misc]
+
+
+def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:
+    return _launch.forward(Problem(*fields))
+
+
+def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
+    return _launch.allocate_outputs(Problem(*fields))
+
+
+def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
+    gradients = _backward_shapes(*arguments)
+    buffers = (*arguments[_FIELD_COUNT:-1], *_only_wanted(gradients, arguments[-1]))
+    _launch.launch(Problem(*arguments[:_FIELD_COUNT]), _launch.BACKWARD, buffers)
+    return gradients
+
+
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    """An operator's results cannot alias or be None, so each is separate, and empty if unwanted."""
+    return tuple(
+        tensor.new_empty(tensor.shape) if is_wanted else arguments[0].new_empty(0)
+        for tensor, is_wanted in zip(arguments, arguments[-1], strict=False)
+    )
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "Fused attention has no second derivative. Use backend='unfused' to differentiate twice."
+    )
+
+
+def _define_operators() -> None:
+    schema_types = {
+        Tensor: "Tensor",
+        Tensor | None: "Tensor?",
+        str: "str",
+        str | None: "str?",
+        int: "SymInt",
+        int | None: "SymInt?",
+        float: "float",
+        bool: "bool",
+    }
+    fields = ", ".join(
+        f"{schema_types[annotation]} {name}"
+        for name, annotation in typing.get_type_hints(Problem).items()
+    )
+    forward = "transformer_engine_rocm::attention_forward"
+    backward = "transformer_engine_rocm::attention_backward"
+    tags = (torch.Tag.pt2_compliant_tag,)
+
+    torch.library.define(forward, f"({fields}) -> (Tensor, Tensor)", tags=tags)
+    torch.library.impl(forward, "default", _forward_operator)
+    torch.library.register_fake(forward, _forward_shapes)
+    torch.library.register_autograd(forward, _differentiate, setup_context=_save)
+
+    buffers = "Tensor out, Tensor statistics, Tensor d_out, Tensor? d_statistics, bool[] wanted"
+    gradients = ", ".join(["Tensor"] * DIFFERENTIABLE_COUNT)
+    torch.library.define(backward, f"({fields}, {buffers}) -> ({gradients})", tags=tags)
+    torch.library.impl(backward, "default", _backward_operator)
+    torch.library.register_fake(backward, _backward_shapes)
+    torch.library.register_autograd(backward, _refuse_second_derivative)
+
+
+_define_operators()

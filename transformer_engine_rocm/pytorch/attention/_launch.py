@@ -1,0 +1,102 @@
+"""Allocates for the fused kernels and runs them, outside autograd."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._extension import native
+from ._flags import read_flags
+from ._packing import tiled_size
+from ._problem import AXES, Problem
+from ._record import report
+
+FORWARD, BACKWARD = 0, 1
+DIRECTIONS = ("forward", "backward")
+_NATIVE_DTYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
+
+
+def call_context(
+    dtype: torch.dtype, gpu: int, deterministic: bool = False
+) -> tuple[int, int, int, int, bool, bool]:
+    """PyTorch's settings at this moment, for a call on that GPU, or on the CPU if it is -1."""
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    if gpu < 0:
+        return _NATIVE_DTYPES[dtype], gpu, 0, torch.get_num_threads(), deterministic, False
+    # Unlike `allow_tf32`, `fp32_precision` answers whichever of the two APIs set the switch.
+    tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    return _NATIVE_DTYPES[dtype], gpu, stream, 1, deterministic, tf32
+
+
+def output_shapes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the output and of the statistics: planes of lse, its residual and row maxima."""
+    shape, head_dim = tuple(problem.q.shape), problem.v.shape[-1]
+    batch_axis, head_axis, row_axis = AXES[problem.q_format]
+    heads = shape[head_axis]
+    out = (*shape[:-2], heads * head_dim) if problem.merge_heads else (*shape[:-1], head_dim)
+    batch = 1 if batch_axis < 0 else shape[batch_axis]
+    return out, (3 if problem.wants_row_max else 2, batch, heads, shape[row_axis])
+
+
+def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
+    out, statistics = output_shapes(problem)
+    return problem.q.new_empty(out), problem.q.new_empty(statistics, dtype=torch.float32)
+
+
+def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Buffers for q, k, v, bias and softmax_offset. Inputs that tile one buffer get one buffer."""
+    inputs = (problem.q, problem.k, problem.v, problem.bias, problem.softmax_offset)
+    packed = _packed_gradients(problem, wanted)
+    return [
+        packed[n] if n in packed else _like(tensor) if wanted[n] and tensor is not None else None
+        for n, tensor in enumerate(inputs)
+    ]
+
+
+def _packed_gradients(problem: Problem, wanted: Sequence[bool]) -> dict[int, Tensor]:
+    for first in (0, 1):
+        members = (problem.q, problem.k, problem.v)[first:]
+        size = tiled_size(members) if all(wanted[first:3]) else None
+        if size is not None and all(member.stride(-1) == 1 for member in members):
+            return dict(enumerate(_same_views(members, size), first))
+    return {}
+
+
+def _same_views(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
+    buffer = tensors[0].new_empty(size)
+    start = min(int(tensor.storage_offset()) for tensor in tensors)
+    return [
+        buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
+        for tensor in tensors
+    ]
+
+
+def _like(tensor: Tensor) -> Tensor:
+    """Keeps the order of the axes in memory where it can, which spares autograd a copy."""
+    buffer = torch.empty_like(tensor)
+    return buffer if buffer.stride(-1) == 1 else tensor.new_empty(tensor.shape)
+
+
+def _allocate_workspace(like: Tensor, size: int) -> Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
+
+
+def launch(
+    problem: Problem,
+    direction: int,
+    buffers: tuple[Tensor | None, ...],
+    deterministic: bool = False,
+) -> None:
+    """Runs one pass on the buffers that `_native.run` lists, or raises `NoBackendError`."""
+    q = problem.q
+    log_level = read_flags().log_level
+    context = call_context(q.dtype, q.get_device(), deterministic)
+    backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
+    report(DIRECTIONS[direction], backend, kernel, problem.rng_state, log_level)
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    outputs = allocate_outputs(problem)
+    launch(problem, FORWARD, outputs)
+    return outputs

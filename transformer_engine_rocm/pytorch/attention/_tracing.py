@@ -1,0 +1,41 @@
+"""What lets the same code run eagerly and under PyTorch's tracers."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_warned: set[str] = set()
+
+
+def run_at_trace_time(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the tensors hold real data, and nothing needs to see the call as an operator."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(q) in _PLAIN_TYPES
+        and type(k) in _PLAIN_TYPES
+        and type(v) in _PLAIN_TYPES
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+@run_at_trace_time
+def warn_once(message: str, topic: str = "") -> bool:
+    """Warns unless the topic, by default the message itself, has had its warning."""
+    is_new = (topic or message) not in _warned
+    if is_new:
+        _warned.add(topic or message)
+        warnings.warn(message, stacklevel=2)
+    return is_new

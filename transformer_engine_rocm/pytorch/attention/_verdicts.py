@@ -1,0 +1,134 @@
+"""Asks the C++ selector what it would do, without allocating or launching."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from .._extension import native
+from ._launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes
+from ._packing import contiguous_strides
+from ._problem import FUSED_BACKENDS, Problem, head_count
+from ._tracing import run_at_trace_time
+
+_SKETCH_LENGTH = 128
+
+
+class Verdict(NamedTuple):
+    """One backend's answer for one pass. It can run the pass if it gives no reasons."""
+
+    direction: str
+    backend: str
+    chosen: bool
+    kernel: str
+    reasons: tuple[str, ...]
+
+
+class _Placeholder(NamedTuple):
+    """Stands for a freshly allocated tensor, which the selector does not read."""
+
+    shape: tuple[int, ...]
+    requires_grad: bool = True
+
+    def stride(self) -> tuple[int, ...]:
+        return contiguous_strides(self.shape)
+
+    def data_ptr(self) -> int:
+        return 1 << 12
+
+
+def _placeholder(*shape: int) -> Any:
+    return _Placeholder(shape)
+
+
+def fused_verdicts(problem: Problem, dtype: torch.dtype, device: torch.device) -> list[Verdict]:
+    """The fused backends' verdicts on the forward and, if one can follow, on the backward."""
+    directions = (FORWARD, BACKWARD) if problem.needs_backward else (FORWARD,)
+    reason = None
+    if problem.backend not in (None, *FUSED_BACKENDS):
+        reason = f"backend={problem.backend!r} was asked for"
+    elif device.type not in ("cpu", "cuda"):
+        reason = f"it has no kernels for {device.type} tensors"
+    if reason is not None:
+        return [
+            Verdict(DIRECTIONS[direction], backend, False, "", (reason,))
+            for direction in directions
+            for backend in FUSED_BACKENDS[1:]
+        ]
+
+    if problem.dropout > 0:
+        problem = problem._replace(rng_state=_placeholder(2))
+    out, statistics = (_placeholder(*shape) for shape in output_shapes(problem))
+    gradients = (
+        _placeholder(*tensor.shape) if tensor is not None and tensor.requires_grad else None
+        for tensor in (problem.q, problem.k, problem.v, problem.bias, problem.softmax_offset)
+    )
+    buffers = (out, statistics, out, statistics if problem.wants_lse else None, *gradients)
+    context = call_context(dtype, -1 if device.type == "cpu" else device.index)
+    return [
+        Verdict(DIRECTIONS[direction], backend, chosen, kernel, tuple(reasons.splitlines()))
+        for direction in directions
+        for backend, chosen, kernel, reasons in native.explain(problem, direction, buffers, context)
+    ]
+
+
+def list_refusals(verdicts: list[Verdict]) -> str:
+    """A line for each backend that refuses the forward; empty if one of them runs it."""
+    forward = [verdict for verdict in verdicts if verdict.direction == "forward"]
+    if any(verdict.chosen for verdict in forward):
+        return ""
+    return "".join(f"\n  {each.backend}: {'; '.join(each.reasons)}" for each in forward)
+
+
+def traced_fused_refusals(problem: Problem) -> str:
+    """`list_refusals` while tracing. Lengths stay symbolic, so it asks about a call like this."""
+    return _sketch_refusals(
+        problem.q.dtype,
+        problem.q.device,
+        operator.index(head_count(problem.q, problem.q_format)),
+        operator.index(head_count(problem.k, problem.kv_format)),
+        operator.index(problem.q.shape[-1]),
+        operator.index(problem.v.shape[-1]),
+        problem.bias_type,
+        problem.softmax_type,
+        problem.backend,
+        problem.needs_backward,
+        has_mask=problem.mask is not None,
+        has_dropout=True if problem.dropout > 0 else False,  # noqa: SIM210 (bool() stays symbolic)
+        has_softcap=True if problem.softcap > 0 else False,  # noqa: SIM210
+    )
+
+
+@run_at_trace_time
+def _sketch_refusals(
+    dtype: torch.dtype,
+    device: torch.device,
+    heads: int,
+    kv_heads: int,
+    head_dim_qk: int,
+    head_dim_v: int,
+    bias_type: str,
+    softmax_type: str,
+    backend: str | None,
+    needs_backward: bool,
+    *,
+    has_mask: bool,
+    has_dropout: bool,
+    has_softcap: bool,
+) -> str:
+    pairs = _placeholder(1, 1, _SKETCH_LENGTH, _SKETCH_LENGTH)
+    sketch = Problem(
+        _placeholder(1, heads, _SKETCH_LENGTH, head_dim_qk),
+        _placeholder(1, kv_heads, _SKETCH_LENGTH, head_dim_qk),
+        _placeholder(1, kv_heads, _SKETCH_LENGTH, head_dim_v),
+        bias=pairs if bias_type.endswith("scale_bias") else None,
+        softmax_offset=_placeholder(heads) if softmax_type == "learnable" else None,
+        mask=pairs if has_mask else None,
+        softcap=float(has_softcap),
+        bias_type=bias_type,
+        softmax_type=softmax_type,
+        dropout=0.5 * has_dropout,
+        backend=backend,
+        needs_backward=needs_backward,
+    )
+    return list_refusals(fused_verdicts(sketch, dtype, device))

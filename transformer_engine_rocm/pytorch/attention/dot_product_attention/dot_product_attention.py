@@ -1,0 +1,303 @@
+"""The attention module, with Transformer Engine's arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from ..._extra_state import ExtraStateModule
+from .. import _dispatch
+from .._arguments import SOFTMAX_TYPES, AttentionMask, describe
+from .._checks import FLOAT32_MAX, check_integer, check_number, check_option, reject_unimplemented
+from .._masks import parse_mask_type, resolve_window
+from .._problem import BACKENDS, Problem, Result
+
+__all__ = ["DotProductAttention"]
+
+_FORMATS = ("sbhd", "bshd", "thd")
+
+
+class DotProductAttention(ExtraStateModule):
+    """softmax(scale * q @ k.T + bias) @ v for each head, on the best backend for the call.
+
+    The arguments are Transformer Engine's, with these additions:
+
+    - `softcap`: scaled scores become `softcap * tanh(score / softcap)`; 0 leaves them alone.
+    - `backend`: "ck", "ck-v3", "ck-v2", "aotriton", "flash" or "unfused", whatever the flags say.
+    - `bottom_right_diagonal`: False anchors a non-causal window and ALiBi at the top left.
+    - `device`: where a learnable `softmax_offset` is made; by default the GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        *,
+        softcap: float = 0.0,
+        backend: str | None = None,
+        bottom_right_diagonal: bool | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        reject_unimplemented(tp_size=tp_size != 1)
+        self.tp_size = tp_size
+        self.set_tensor_parallel_group(tp_group)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+        heads = check_integer("num_attention_heads", num_attention_heads, 1)
+        groups = heads if num_gqa_groups is None else num_gqa_groups
+        if heads % check_integer("num_gqa_groups", groups, 1):
+            raise ValueError(
+                f"num_gqa_groups is {groups}; expected a divisor of num_attention_heads={heads}"
+            )
+        sizes = kv_channels if isinstance(kv_channels, tuple | list) else (kv_channels,) * 2
+        if len(sizes) != 2:
+            raise ValueError(f"kv_channels is {kv_channels}; expected a size or a (k, v) pair")
+        self.num_attention_heads = heads
+        self.num_gqa_groups = groups
+        self.hidden_size_per_attention_head_k = check_integer("kv_channels", sizes[0], 1)
+        self.hidden_size_per_attention_head_v = check_integer("kv_channels", sizes[1], 1)
+
+        mask_type = parse_mask_type(attn_mask_type)
+        self.attn_mask_type = mask_type.name
+        self.window_size = resolve_window(mask_type, window_size)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.qkv_format = check_option("qkv_format", qkv_format, _FORMATS)
+        self.attention_type = check_option("attention_type", attention_type, ("self", "cross"))
+        self.attention_dropout = check_number("attention_dropout", attention_dropout, 0.0, 1.0)
+        if softmax_scale is not None:
+            softmax_scale = check_number("softmax_scale", softmax_scale, -FLOAT32_MAX)
+        self.softmax_scale = softmax_scale
+        self.softcap = check_number("softcap", softcap, 0.0)
+        self.backend = None if backend is None else check_option("backend", backend, BACKENDS)
+        self.return_max_logit = bool(return_max_logit)
+        self.sequence_parallel = sequence_parallel
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.layer_number = 1 if layer_number is None else layer_number
+
+        self.softmax_type = check_option("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.softmax_offset: torch.nn.Parameter | None = None
+        if softmax_type == "learnable":
+            if device is None and torch.get_default_device().type == "cpu":
+                device = "cuda" if torch.cuda.is_available() else "cpu"
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
+
+    def reset_parameters(self) -> None:
+        if self.softmax_offset is not None:
+            torch.nn.init.zeros_(self.softmax_offset)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Takes None or a group of one rank; tensor parallelism is not supported."""
+        reject_unimplemented(tp_group=tp_group is not None and tp_group.size() > 1)
+        self.tp_group = tp_group
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """Takes None for the group; context parallelism is not supported."""
+        reject_unimplemented(cp_group=cp_group is not None)
+        self.cp_group = cp_group
+        self.cp_global_ranks = cp_global_ranks
+        self.cp_stream = cp_stream
+        self.cp_comm_type = cp_comm_type
+
+    def forward(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: AttentionMask = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool = False,
+        num_splits: int = 1,
+        *,
+        bottom_right_diagonal: bool | None = None,
+    ) -> Any:
+        """Returns [s, b, h * dv], [b, s, h * dv] or [t, h * dv].
+
+        With `return_max_logit` it returns that and each head's largest score. An argument that is
+        None takes the constructor's value.
+        """
+        problem = self._describe(
+            query_layer,
+            key_layer,
+            value_layer,
+            attention_mask,
+            qkv_format,
+            cu_seqlens_q,
+            cu_seqlens_kv,
+            cu_seqlens_q_padded,
+            cu_seqlens_kv_padded,
+            max_seqlen_q,
+            max_seqlen_kv,
+            attn_mask_type,
+            window_size,
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            inference_params,
+            fp8_output,
+            bottom_right_diagonal,
+        )
+        if checkpoint_core_attention and problem.needs_backward:
+            attend = _attend_with_recomputation
+        else:
+            attend = _dispatch.attend
+        if self.get_rng_state_tracker is None or self.sequence_parallel or problem.dropout == 0:
+            out, _, row_max = attend(problem)
+        else:
+            with self.get_rng_state_tracker().fork():
+                out, _, row_max = attend(problem)
+        return out if row_max is None else (out, _dispatch.max_logit(row_max, out.dtype))
+
+    def explain(self, *args: Any, **kwargs: Any) -> _dispatch.Explanation:
+        """Which backends `forward` would use for these arguments, and why not the others.
+
+        It runs no attention kernel and draws no random number. The result prints as a table.
+        """
+        bound = _FORWARD_SIGNATURE.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        names = inspect.signature(self._describe).parameters
+        return _dispatch.explain(self._describe(*(bound.arguments[name] for name in names)))
+
+    def _describe(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: AttentionMask,
+        qkv_format: str | None,
+        cu_seqlens_q: Tensor | None,
+        cu_seqlens_kv: Tensor | None,
+        cu_seqlens_q_padded: Tensor | None,
+        cu_seqlens_kv_padded: Tensor | None,
+        max_seqlen_q: int | None,
+        max_seqlen_kv: int | None,
+        attn_mask_type: str | None,
+        window_size: tuple[int, int] | None,
+        core_attention_bias_type: str,
+        core_attention_bias: Tensor | None,
+        alibi_slopes: Tensor | None,
+        inference_params: Any,
+        fp8_output: bool,
+        bottom_right_diagonal: bool | None,
+    ) -> Problem:
+        if inference_params is not None or fp8_output:
+            reject_unimplemented(
+                inference_params=inference_params is not None, fp8_output=fp8_output
+            )
+        if qkv_format is None:
+            qkv_format = self.qkv_format
+        else:
+            check_option("qkv_format", qkv_format, _FORMATS)
+        # An unbounded window belongs to the constructor's mask type, which this call may replace.
+        if window_size is None and self.window_size[0] >= 0:
+            window_size = self.window_size
+        problem = describe(
+            query_layer,
+            key_layer,
+            value_layer,
+            attention_mask,
+            qkv_format,
+            qkv_format,
+            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+            max_seqlen_q,
+            max_seqlen_kv,
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            self.softmax_scale,
+            self.softcap,
+            self.softmax_type,
+            self.softmax_offset,
+            self.attention_dropout if self.training else 0.0,
+            None,
+            self.backend,
+            is_cross=self.attention_type == "cross",
+            merge_heads=True,
+            wants_row_max=self.return_max_logit,
+        )
+        q_shape, v_shape = query_layer.shape, value_layer.shape
+        given = (q_shape[-2], v_shape[-2], q_shape[-1], v_shape[-1])
+        built_for = (
+            self.num_attention_heads,
+            self.num_gqa_groups,
+            self.hidden_size_per_attention_head_k,
+            self.hidden_size_per_attention_head_v,
+        )
+        if given != built_for:
+            raise ValueError(
+                f"The inputs have (heads, KV heads, K head size, V head size) = {given}; expected "
+                f"{built_for} from num_attention_heads, num_gqa_groups and kv_channels"
+            )
+        return problem
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Older Transformer Engine releases kept the extra state on a submodule.
+        state_dict.pop(f"{prefix}fused_attention._extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return (
+            f"heads={self.num_attention_heads}, kv_heads={self.num_gqa_groups}, "
+            f"qkv_format={self.qkv_format!r}, attn_mask_type={self.attn_mask_type!r}"
+        )
+
+
+_FORWARD_SIGNATURE = inspect.signature(DotProductAttention.forward)
+
+
+def _attend_with_recomputation(problem: Problem) -> Result:
+    # The tensors are arguments, so that the checkpoint restores their device's generator.
+    out, row_max = torch.utils.checkpoint.checkpoint(_attend_fields, *problem, use_reentrant=False)
+    return Result(out, None, row_max)
+
+
+def _attend_fields(*fields: Any) -> tuple[Tensor, Tensor | None]:
+    out, _, row_max = _dispatch.attend(Problem(*fields))
+    return out, row_max

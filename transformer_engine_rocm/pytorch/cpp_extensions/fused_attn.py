@@ -1,0 +1,271 @@
+"""Transformer Engine's low-level `fused_attn_fwd` and `fused_attn_bwd`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ..attention import _launch
+from ..attention._arguments import describe
+from ..attention._checks import check_option, check_shape, check_tensor, reject_unimplemented
+from ..attention._dispatch import max_logit
+from ..attention._dropout import dropout_state
+from ..attention._problem import DTYPES, Problem
+
+__all__ = ["FusedAttnBackend", "fused_attn_bwd", "fused_attn_fwd"]
+
+FusedAttnBackend = {"No_Backend": -1, "AOTriton": 0, "CK": 1}
+
+_BACKEND_NAMES = {None: None, 0: "aotriton", 1: "ck"}
+# Each layout's query format and key format. Only these matter: strides come from the tensors.
+_LAYOUTS = {
+    layout: (f"{rows}hd", f"{rows}hd")
+    for rows in ("sb", "bs", "t")
+    for layout in (
+        f"{rows}3hd",
+        f"{rows}h3d",
+        f"{rows}hd_{rows}2hd",
+        f"{rows}hd_{rows}h2d",
+        f"{rows}hd_{rows}hd_{rows}hd",
+    )
+} | {
+    f"{q}_{kv}_{kv}": (q, kv)
+    for q, kv in (("sbhd", "bshd"), ("bshd", "sbhd"), ("thd", "bshd"), ("thd", "sbhd"))
+}
+
+# Upstream's aux list has no place for the log-sum-exp's residual, so the backward finds the whole
+# statistics by the log-sum-exp tensor, unless the caller has changed or replaced that.
+_statistics_of_lse = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def fused_attn_fwd(
+    is_training: bool,
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    fake_dtype: torch.dtype,
+    fused_attention_backend: int | None,
+    attn_bias: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_kv_padded: Tensor | None = None,
+    page_table_k: Tensor | None = None,
+    page_table_v: Tensor | None = None,
+    s_quantizer: Any = None,
+    o_quantizer: Any = None,
+    attn_scale: float | None = None,
+    dropout: float = 0.0,
+    fast_zero_fill: bool = True,
+    qkv_layout: str = "sbh3d",
+    attn_bias_type: str = "no_bias",
+    attn_mask_type: str = "padding",
+    softmax_type: str = "vanilla",
+    window_size: tuple[int, int] = (-1, -1),
+    rng_gen: torch.Generator | None = None,
+    softmax_offset: Tensor | None = None,
+    return_max_logit: bool = False,
+    cuda_graph: bool = False,
+    *,
+    bottom_right_diagonal: bool | None = None,
+    softcap: float = 0.0,
+) -> tuple[Any, ...]:
+    """Returns `(out, aux)`, followed on request by each head's largest score.
+
+    `aux` is what `fused_attn_bwd` takes: the log-sum-exp ([b, h, s, 1] or [t, h, 1]), the dropout
+    state, the bias if there is one, and the sinks [1, h, 1, 1] unless the softmax is vanilla.
+    `fused_attention_backend` is a value of `FusedAttnBackend`, or None to follow the flags.
+    """
+    reject_unimplemented(
+        page_table_k=page_table_k is not None,
+        page_table_v=page_table_v is not None,
+        s_quantizer=s_quantizer is not None,
+        o_quantizer=o_quantizer is not None,
+    )
+    problem = _describe(
+        (q, k, v, attn_bias, softmax_offset, None),
+        (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+        (max_seqlen_q, max_seqlen_kv),
+        (qkv_layout, attn_bias_type, attn_mask_type, softmax_type),
+        (attn_scale, softcap, dropout if is_training else 0.0),
+        window_size,
+        bottom_right_diagonal,
+        fused_attention_backend,
+    )
+    if problem.dropout > 0:
+        rng_state = dropout_state(q.device, rng_gen)
+    else:
+        rng_state = q.new_zeros(2, dtype=torch.int64)
+    problem = problem._replace(
+        rng_state=rng_state if problem.dropout > 0 else None,
+        needs_backward=bool(is_training),
+        wants_row_max=bool(return_max_logit),
+    )
+    out, statistics = _launch.forward(problem)
+
+    lse = statistics[0, 0].T if problem.q_format == "thd" else statistics[0]
+    aux = [lse[..., None].clone(memory_format=torch.contiguous_format), rng_state]
+    _statistics_of_lse[aux[0]] = statistics
+    if problem.bias is not None:
+        aux.append(problem.bias)
+    if softmax_type != "vanilla":
+        sinks = problem.softmax_offset
+        sinks = statistics.new_zeros(statistics.shape[2]) if sinks is None else sinks
+        aux.append(sinks.view(1, -1, 1, 1))
+    return (out, aux, max_logit(statistics[2], out.dtype)) if return_max_logit else (out, aux)
+
+
+def fused_attn_bwd(
+    max_seqlen_q: int,
+    max_seqlen_kv: int,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    o: Tensor,
+    d_o: Tensor,
+    fake_dtype: torch.dtype,
+    dqkv_dtype: Any,
+    aux_ctx_tensors: Sequence[Tensor],
+    fused_attention_backend: int | None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_kv_padded: Tensor | None = None,
+    s_quantizer: Any = None,
+    dp_quantizer: Any = None,
+    dqkv_quantizer: Any = None,
+    attn_scale: float | None = None,
+    dropout: float = 0.0,
+    fast_zero_fill: bool = True,
+    qkv_layout: str = "sbh3d",
+    attn_bias_type: str = "no_bias",
+    attn_mask_type: str = "padding",
+    softmax_type: str = "vanilla",
+    window_size: tuple[int, int] = (-1, -1),
+    deterministic: bool = False,
+    cuda_graph: bool = False,
+    *,
+    bottom_right_diagonal: bool | None = None,
+    softcap: float = 0.0,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Returns `(dq, dk, dv, dbias, d_softmax_offset)`, with None for an absent input.
+
+    `dq`, `dk` and `dv` are overwritten if given. Otherwise inputs that are views of one packed
+    tensor get gradients that are the same views of another.
+    """
+    reject_unimplemented(
+        s_quantizer=s_quantizer is not None,
+        dp_quantizer=dp_quantizer is not None,
+        dqkv_quantizer=dqkv_quantizer is not None,
+    )
+    has_bias = attn_bias_type in ("pre_scale_bias", "post_scale_bias")
+    aux_count = 2 + has_bias + (softmax_type != "vanilla")
+    if len(aux_ctx_tensors) != aux_count:
+        raise ValueError(
+            f"aux_ctx_tensors has {len(aux_ctx_tensors)} entries; expected the forward's {aux_count}"
+        )
+    bias = aux_ctx_tensors[2] if has_bias else None
+    sinks = aux_ctx_tensors[-1] if softmax_type == "learnable" else None
+    problem = _describe(
+        (q, k, v, bias, sinks, aux_ctx_tensors[1] if dropout else None),
+        (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+        (max_seqlen_q, max_seqlen_kv),
+        (qkv_layout, attn_bias_type, attn_mask_type, softmax_type),
+        (attn_scale, softcap, dropout),
+        window_size,
+        bottom_right_diagonal,
+        fused_attention_backend,
+    )
+    out_shape, statistics_shape = _launch.output_shapes(problem)
+    for name, tensor in (("o", o), ("d_o", d_o)):
+        check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
+    statistics = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
+
+    gradients = _launch.allocate_gradients(
+        problem, (dq is None, dk is None, dv is None, True, True)
+    )
+    for n, (name, buffer, like) in enumerate((("dq", dq, q), ("dk", dk, k), ("dv", dv, v))):
+        if buffer is not None:
+            gradients[n] = _check_buffer(name, buffer, like)
+    buffers = (o, statistics, d_o, None, *gradients)
+    _launch.launch(problem, _launch.BACKWARD, buffers, deterministic=bool(deterministic))
+    d_sinks = gradients[4]
+    return (*gradients[:4], None if d_sinks is None else d_sinks.view(1, -1, 1, 1))
+
+
+def _describe(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None],
+    cu_seqlens: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    max_seqlens: tuple[int, int],
+    kinds: tuple[str, str, str, str],
+    numbers: tuple[float | None, float, float],
+    window_size: tuple[int, int],
+    bottom_right_diagonal: bool | None,
+    backend: int | None,
+) -> Problem:
+    q, k, v, bias, sinks, rng_state = tensors
+    qkv_layout, bias_type, attn_mask_type, softmax_type = kinds
+    scale, softcap, dropout = numbers
+    reject_unimplemented(**{"A paged qkv_layout": str(qkv_layout).startswith("paged_kv_")})
+    q_format, kv_format = _LAYOUTS[check_option("qkv_layout", qkv_layout, _LAYOUTS)]
+    if backend not in _BACKEND_NAMES:
+        raise ValueError(
+            f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
+            "FusedAttnBackend['AOTriton'] or None"
+        )
+    if not (check_tensor("q", q, q, DTYPES).is_cpu or q.is_cuda):
+        raise ValueError(f"q is on {q.device}; expected the CPU or a GPU")
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        return describe(
+            q,
+            k,
+            v,
+            None,
+            q_format,
+            kv_format,
+            attn_mask_type,
+            None if window_size == (-1, -1) else window_size,
+            bottom_right_diagonal,
+            cu_seqlens,
+            *max_seqlens,
+            bias_type,
+            bias,
+            None,
+            scale,
+            softcap,
+            softmax_type,
+            # Upstream's callers pass zeros for the off-by-one softmax.
+            None if softmax_type == "off-by-one" else sinks,
+            dropout,
+            rng_state,
+            _BACKEND_NAMES[backend],
+        )
+
+
+def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor:
+    """The kernels' planes for a log-sum-exp in upstream's layout."""
+    _, batch, heads, rows = shape
+    packed = problem.q_format == "thd"
+    check_tensor("aux_ctx_tensors[0]", lse, problem.q, (torch.float32,))
+    expected = (rows, heads, 1) if packed else (batch, heads, rows, 1)
+    check_shape("aux_ctx_tensors[0]", lse, expected, "the log-sum-exp")
+    plane = lse.permute(2, 1, 0) if packed else lse[..., 0]
+    original = _statistics_of_lse.get(lse)
+    if original is None:
+        return plane[None]
+    return torch.stack([plane, torch.where(plane == original[0], original[1], 0.0)])
+
+
+def _check_buffer(name: str, buffer: Tensor, like: Tensor) -> Tensor:
+    check_shape(name, check_tensor(name, buffer, like, (like.dtype,)), like.shape, "its input's")
+    sizes_and_strides = zip(buffer.shape, buffer.stride(), strict=True)
+    if buffer.numel() and any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
+        raise ValueError(f"{name} has strides {buffer.stride()}; expected no broadcast axis")
+    return buffer
