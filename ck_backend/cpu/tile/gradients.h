@@ -1,0 +1,141 @@
+// Recomputes a tile's probabilities and differentiates its softmax.
+#pragma once
+
+#include "tile/dropout.h"
+#include "tile/scores.h"
+
+namespace te_rocm::cpu {
+
+// What the gradients need of one query block.
+template <class Isa>
+struct GradientQueries {
+  GradientQueries(Arena& arena, const Geometry<Isa>& geometry)
+      : query_columns(geometry.matrix(arena, geometry.qk.words, geometry.tiling.queries)),
+        d_out_columns(geometry.matrix(arena, geometry.v.words, geometry.tiling.queries)),
+        lse(arena.take<float>(geometry.tiling.queries)),
+        residual(arena.take<float>(geometry.tiling.queries)),
+        delta(arena.take<float>(geometry.tiling.queries)) {}
+
+  bool is_live(int64_t query) const { return lse[query - block.first] != kInfinity; }
+
+  Matrix query_columns, d_out_columns;
+  float* lse;  // +inf for padding and for rows with an empty softmax, which makes them weigh 0
+  float *residual, *delta;
+  QueryBlock block{};
+};
+
+template <class Isa>
+class Gradients {
+ public:
+  Gradients(Arena& arena, const Geometry<Isa>& geometry)
+      : scores(arena, geometry),
+        dropout(arena, geometry),
+        d_weights(geometry.tile(arena)),
+        key_rows(geometry.matrix(arena, geometry.tiling.keys, geometry.qk.words)),
+        value_rows(geometry.matrix(arena, geometry.tiling.keys, geometry.v.words)),
+        problem_(geometry.problem),
+        geometry_(geometry),
+        out_rows_(geometry.matrix(arena, kGranule<Isa>, geometry.v.words)) {}
+
+  // Also leaves the block's Q and dO as packed rows in the two matrices.
+  void load_queries(GradientQueries<Isa>& queries, const QueryBlock& block, Matrix query_rows,
+                    Matrix d_out_rows) const {
+    const int64_t lanes = lanes_of<Isa>(block);
+    const Range span{block.first, block.first + lanes};
+    const Side& side = block.sequence->queries;
+    queries.block = block;
+    geometry_.qk.pack(problem_.q, side, block.head, span, block.rows, query_rows);
+    transpose<Isa>(query_rows, lanes, geometry_.qk.words, queries.query_columns);
+    geometry_.v.pack(problem_.d_out, side, block.head, span, block.rows, d_out_rows);
+    transpose<Isa>(d_out_rows, lanes, geometry_.v.words, queries.d_out_columns);
+    for (int64_t lane = 0; lane < lanes; lane += kGranule<Isa>) load_statistics(queries, lane);
+  }
+
+  void load_keys(const Side& side, int64_t kv_head, Range span, Range wanted) const {
+    geometry_.qk.pack(problem_.k, side, kv_head, span, wanted, key_rows);
+    geometry_.v.pack(problem_.v, side, kv_head, span, wanted, value_rows);
+  }
+
+  // The tile's keys start at `first_row` of the loaded ones.
+  void compute(const GradientQueries<Isa>& queries, const Tile<Isa>& tile,
+               int64_t first_row) const {
+    scores.compute(tile, key_rows.from(first_row), queries.query_columns);
+    Isa::multiply({d_weights, value_rows.from(first_row), queries.d_out_columns, tile.rows,
+                   tile.lanes, geometry_.v.words, false});
+    if (dropout.active) dropout.draw(tile);
+  }
+
+  // One vector of queries in the computed tile.
+  class Column {
+   public:
+    struct Entry {
+      Vec<Isa> weight;   // After dropout, before its rescaling
+      Vec<Isa> d_score;  // Of the final score
+    };
+
+    NVTE_INLINE Column(const Gradients& tile, const GradientQueries<Isa>& queries, int64_t lane)
+        : dropout_(tile.dropout),
+          lane_(lane),
+          scores_(tile.scores.values.from(0, lane)),
+          d_weights_(tile.d_weights.from(0, lane)),
+          factor_(splat<Isa>(tile.scores.factor)),
+          lse_(vec<Isa>(queries.lse + lane)),
+          correction_(vec<Isa>(queries.residual + lane) * -kLog2e),
+          delta_(vec<Isa>(queries.delta + lane)) {}
+
+    NVTE_INLINE Entry at(int64_t row, bool with_dropout) const {
+      const Vec<Isa> gap = vec<Isa>(scores_.at(row)) * factor_ - lse_;
+      // The bound matters when another kernel's forward rounded huge scores differently.
+      const Vec<Isa> weight =
+          Isa::exp2(Isa::min(Vec<Isa>{}, Isa::fma(gap, splat<Isa>(kLog2e), correction_)));
+      const Vec<Isa> d_weight = vec<Isa>(d_weights_.at(row));
+      if (!with_dropout) return {weight, weight * (d_weight - delta_)};
+      const Vec<Isa> d_kept = dropout_.keep(row, lane_, d_weight * dropout_.rate.rescale);
+      return {dropout_.keep(row, lane_, weight), weight * (d_kept - delta_)};
+    }
+
+    NVTE_INLINE auto is_visible(int64_t row) const {
+      return (vec<Isa>(scores_.at(row)) != -kInfinity) & (lse_ != kInfinity);
+    }
+
+   private:
+    const Dropout<Isa> dropout_;
+    const int64_t lane_;
+    const Matrix scores_, d_weights_;
+    const Vec<Isa> factor_, lse_, correction_, delta_;
+  };
+
+  const Scores<Isa> scores;
+  const Dropout<Isa> dropout;
+  const Matrix d_weights, key_rows, value_rows;
+
+ private:
+  // delta = O . dO is the diagonal of the product that gives d_weights, with O for V. Where one
+  // key has all the weight the two then cancel exactly, however large K is.
+  void load_statistics(GradientQueries<Isa>& queries, int64_t first_lane) const {
+    constexpr int64_t kSize = kGranule<Isa>;
+    const QueryBlock& block = queries.block;
+    const Side& side = block.sequence->queries;
+    const int64_t first = block.first + first_lane;
+    geometry_.v.pack(problem_.out, side, block.head, {first, first + kSize}, block.rows, out_rows_);
+    Isa::multiply({d_weights, out_rows_, queries.d_out_columns.from(0, first_lane), kSize, kSize,
+                   geometry_.v.words, false});
+    const TokenRows lses = side.rows(problem_.lse, block.head);
+    const TokenRows residuals = side.rows(problem_.lse_residual, block.head);
+    const TokenRows d_lses = side.rows(problem_.d_lse, block.head);
+    for (int64_t n = 0; n < kSize; ++n) {
+      const int64_t query = first + n, lane = first_lane + n;
+      const bool live = block.is_token(query) && lses.scalar(query) != -kInfinity;
+      const auto read = [&](const TokenRows& rows) { return rows.data ? rows.scalar(query) : 0; };
+      queries.lse[lane] = live ? lses.scalar(query) : kInfinity;
+      queries.residual[lane] = live ? read(residuals) : 0;
+      queries.delta[lane] = live ? *d_weights.at(n, n) - read(d_lses) : 0;
+    }
+  }
+
+  const Problem& problem_;
+  const Geometry<Isa>& geometry_;
+  const Matrix out_rows_;
+};
+
+}  // namespace te_rocm::cpu

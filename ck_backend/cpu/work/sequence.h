@@ -1,0 +1,86 @@
+// Where one sequence lies in the tensors, and which of its keys each query sees.
+// Tokens go by their index in a bias: tensor row on a dense side, position on a packed one.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace te_rocm::cpu {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  bool empty() const { return end <= begin; }
+  int64_t size() const { return empty() ? 0 : end - begin; }
+  bool contains(int64_t index) const { return begin <= index && index < end; }
+  Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  Range rounded_out(int64_t multiple) const {
+    return {begin / multiple * multiple, round_up(end, multiple)};
+  }
+};
+
+// One head's rows of a tensor, for one sequence.
+struct TokenRows {
+  std::byte* data;
+  int64_t offset, stride;  // In bytes
+
+  std::byte* operator[](int64_t token) const { return data + (offset + token * stride); }
+  float& scalar(int64_t token) const { return *reinterpret_cast<float*>((*this)[token]); }
+};
+
+// The queries or the keys of a sequence.
+struct Side {
+  Range tokens;          // From the first to the last, holes included
+  Range owned;           // With the padding that this sequence has to fill
+  int64_t batch;         // The sequence's index
+  int64_t origin;        // The tensor row of token 0
+  const uint8_t* holes;  // Null if there are none
+
+  bool is_hole(int64_t token) const { return holes && holes[token]; }
+
+  TokenRows rows(const Rows& tensor, int64_t head, int64_t bytes = sizeof(float)) const {
+    const int64_t offset =
+        batch * tensor.batch_stride + head * tensor.head_stride + origin * tensor.row_stride;
+    return {static_cast<std::byte*>(tensor.data), offset * bytes, tensor.row_stride * bytes};
+  }
+};
+
+struct Sequence {
+  Side queries, keys;
+  int64_t diagonal;     // Key i + diagonal is on the diagonal of query i.
+  int64_t left, right;  // The window, with a huge value for no bound
+
+  Range keys_seen_by(Range rows) const {
+    if (rows.empty()) return {};
+    return keys.tokens.within({rows.begin + diagonal - left, rows.end + diagonal + right});
+  }
+  Range keys_seen() const { return keys_seen_by(queries.tokens); }
+  Range queries_seeing(int64_t key) const {
+    return {key - diagonal - right, key - diagonal + left + 1};
+  }
+};
+
+// Queries of one head that share a tile, one to a vector lane.
+struct QueryBlock {
+  const Sequence* sequence;
+  int64_t head;
+  int64_t first;  // The query in lane 0, a multiple of the block size
+  Range rows;     // Those inside the sequence
+
+  bool is_token(int64_t query) const {
+    return rows.contains(query) && !sequence->queries.is_hole(query);
+  }
+};
+
+// The logit that joins every softmax of a head, -inf if there is none.
+inline float sink_logit(const Problem& problem, int64_t head) {
+  if (problem.softmax_type == NVTE_LEARNABLE_SOFTMAX) return problem.softmax_offset[head];
+  return problem.softmax_type == NVTE_OFF_BY_ONE_SOFTMAX ? 0.0f : -INFINITY;
+}
+
+}  // namespace te_rocm::cpu
