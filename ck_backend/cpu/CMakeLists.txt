@@ -1,3 +1,5 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
 add_library(ck_cpu OBJECT
   backend.cpp
   work/padding.cpp
