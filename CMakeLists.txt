@@ -1,9 +1,27 @@
 cmake_minimum_required(VERSION 3.24)
-project(transformer_engine_rocm VERSION 0.1.0 LANGUAGES CXX)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version_line}")
+project(transformer_engine_rocm VERSION ${version} LANGUAGES CXX)
 
 option(USE_FUSED_ATTN_AOTRITON "Build the aotriton backend" ON)
 option(USE_FUSED_ATTN_CK "Build the ck-v2 and ck-v3 backends" ON)
 option(NVTE_BUILD_PYTHON "Build the Python module" OFF)
+set(NVTE_GPU_ARCHS native CACHE STRING "GPU architectures to compile images for, native or none")
+set(NVTE_SANITIZE "" CACHE STRING "address builds with AddressSanitizer and UBSan")
+
+if(NVTE_SANITIZE AND NOT NVTE_SANITIZE STREQUAL address)
+  message(FATAL_ERROR "NVTE_SANITIZE is '${NVTE_SANITIZE}'; expected address, or nothing")
+endif()
+set(NVTE_SANITIZER_FLAGS
+  -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(build_tools/gpu_archs.cmake)
+nvte_resolve_gpu_archs(NVTE_GPU_ARCHS "${NVTE_GPU_ARCHS}")
+message(STATUS "GPU architectures: ${NVTE_GPU_ARCHS}")
 
 if(NOT EXISTS ${PROJECT_SOURCE_DIR}/aotriton/CMakeLists.txt)
   set(USE_FUSED_ATTN_AOTRITON OFF)
@@ -19,6 +37,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
+if(NVTE_SANITIZE)
+  add_compile_options(${NVTE_SANITIZER_FLAGS})
+endif()
 
 add_subdirectory(common)
 if(USE_FUSED_ATTN_AOTRITON)

@@ -19,20 +19,17 @@ target_include_directories(transformer_engine_rocm
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(transformer_engine_rocm PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-target_link_options(transformer_engine_rocm PRIVATE LINKER:--no-undefined)
+if(NVTE_SANITIZE)
+  # Public, because a program must load the sanitizers' runtimes before this library.
+  target_compile_options(transformer_engine_rocm INTERFACE ${NVTE_SANITIZER_FLAGS})
+  target_link_options(transformer_engine_rocm PUBLIC ${NVTE_SANITIZER_FLAGS})
+else()
+  target_link_options(transformer_engine_rocm PRIVATE LINKER:--no-undefined)
+endif()
 set_source_files_properties(core/backend_list.cpp PROPERTIES COMPILE_DEFINITIONS
   "$<$<BOOL:${USE_FUSED_ATTN_CK}>:NVTE_WITH_CK>;$<$<BOOL:${USE_FUSED_ATTN_AOTRITON}>:NVTE_WITH_AOTRITON>")
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/runtime/CMakeLists.txt)
-  add_subdirectory(runtime)
-else()
-  file(CONFIGURE OUTPUT no_runtime.cpp CONTENT [[
-#include "runtime/gpu_runtime.h"
-const te_rocm::GpuRuntime* te_rocm::gpu_runtime() { return nullptr; }
-const std::string& te_rocm::gpu_runtime_absence() { static std::string why = "no GPU runtime"; return why; }
-]])
-  target_sources(transformer_engine_rocm PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/no_runtime.cpp)
-endif()
+add_subdirectory(runtime)
 if(NVTE_BUILD_PYTHON AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/bindings/CMakeLists.txt)
   add_subdirectory(bindings)
 endif()

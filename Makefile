@@ -1,0 +1,74 @@
+# Every target does its own set-up in .venv. docs/install.md describes them.
+PYTHON ?= python3
+VENV ?= .venv
+IMAGE_ARCHS ?= sm_90 sm_80 gfx942 gfx950
+ASAN_TESTS ?= tests/cpp tests/cpu
+
+BIN := $(VENV)/bin
+IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
+	--numprocesses auto --maxprocesses 8 --dist loadgroup
+
+NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml build_tools/gpu_archs.cmake \
+	$(sort $(shell find aotriton ck_backend common -type f -not -path '*/__pycache__/*'))
+CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
+	-name '*.c' -o -name '*.cpp' -o -name '*.h')
+BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
+	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS
+BUILD_INPUTS := $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
+LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
+
+.PHONY: demo install test lint format asan images clean FORCE
+.NOTPARALLEL:
+
+demo: install $(VENV)/extra-examples
+	PYTHONPATH=. $(BIN)/python examples/train_lm.py $(ARGS)
+
+install: $(VENV)/installed
+
+test: install $(VENV)/extra-test
+	PYTHONPATH="$(CURDIR)" $(PYTEST) $(ARGS)
+
+lint: $(VENV)/extra-lint $(VENV)/extra-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/extra-lint
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# Python is not built with the sanitizers, so their runtime is preloaded, and its leaks are ignored.
+# libstdc++ follows it so that exceptions can be intercepted.
+asan: $(VENV)/extra-test
+	rm -rf build/asan
+	NVTE_SANITIZE=address NVTE_GPU_ARCHS=none $(BIN)/python -m pip install --no-deps --target build/asan .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/asan:$(CURDIR)" \
+	$(PYTEST) --capture=sys $(ASAN_TESTS) $(ARGS)
+
+images: $(VENV)/extra-test
+	for arch in $(IMAGE_ARCHS); do \
+		$(BIN)/python -m aotriton.compile --arch $$arch --output build/images || exit; \
+	done
+
+clean:
+	rm -rf build dist *.egg-info $(VENV)/installed
+	rm -rf $(addprefix transformer_engine_rocm/,lib include _native*.so)
+
+$(VENV)/created:
+	$(PYTHON) build_tools/environment.py $(VENV)
+	@touch $@
+
+$(VENV)/extra-%: $(VENV)/created pyproject.toml
+	$(BIN)/python build_tools/environment.py $(VENV) --extra $*
+	@touch $@
+
+# Changes only when an option does, or when a source file comes or goes.
+$(VENV)/build-inputs: $(VENV)/created FORCE
+	@echo '$(BUILD_INPUTS)' | cmp -s - $@ || echo '$(BUILD_INPUTS)' > $@
+
+$(VENV)/installed: $(VENV)/build-inputs $(NATIVE_SOURCES) $(if $(wildcard $(LIBRARY)),,FORCE)
+	$(BIN)/python -m pip install --no-deps --editable .
+	@touch $@

@@ -1,0 +1,78 @@
+# Turns NVTE_GPU_ARCHS into the list of architectures to compile images for.
+# It is CMake so that a C++ build needs no Python. setup.py has it print the list:
+#   cmake -DNVTE_GPU_ARCHS=native -P gpu_archs.cmake
+cmake_minimum_required(VERSION 3.24)
+
+set(NVTE_KNOWN_ARCHS sm_80 sm_90 gfx90a gfx942 gfx950 gfx1100 gfx1201)
+if(NOT DEFINED NVTE_KFD_TOPOLOGY)
+  set(NVTE_KFD_TOPOLOGY /sys/class/kfd/kfd/topology)
+endif()
+
+function(nvte_nvidia_gpus result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE output RESULT_VARIABLE failed ERROR_QUIET TIMEOUT 60)
+  set(archs "")
+  if(NOT failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" archs "${output}")
+    list(TRANSFORM archs REPLACE "([0-9]+)\\.([0-9])" "sm_\\1\\2")
+  endif()
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()
+
+# The kernel driver writes gfx90a as 90010, and 0 for a CPU.
+function(nvte_amd_gpus result)
+  set(archs "")
+  file(GLOB nodes ${NVTE_KFD_TOPOLOGY}/nodes/*/properties)
+  foreach(node IN LISTS nodes)
+    # A container may not read the nodes of GPUs that it was not given, and file(READ) would abort.
+    execute_process(COMMAND cat ${node} OUTPUT_VARIABLE properties ERROR_QUIET)
+    if(properties MATCHES "gfx_target_version ([1-9][0-9]*)")
+      math(EXPR major "${CMAKE_MATCH_1} / 10000")
+      math(EXPR minor "${CMAKE_MATCH_1} / 100 % 100")
+      math(EXPR stepping "${CMAKE_MATCH_1} % 100" OUTPUT_FORMAT HEXADECIMAL)
+      string(REPLACE "0x" "" stepping ${stepping})
+      list(APPEND archs gfx${major}${minor}${stepping})
+    endif()
+  endforeach()
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()
+
+# The architecture whose images run on `arch`.
+function(nvte_image_arch result arch)
+  string(REGEX REPLACE "^sm_8[679]$" "sm_80" arch "${arch}")
+  string(REGEX REPLACE "^sm_90a$" "sm_90" arch "${arch}")
+  set(${result} "${arch}" PARENT_SCOPE)
+endfunction()
+
+function(nvte_resolve_gpu_archs result requested)
+  list(JOIN NVTE_KNOWN_ARCHS ", " known)
+  string(REGEX MATCHALL "[^;, ]+" names "${requested}")
+  list(REMOVE_ITEM names none)
+  set(present "")
+  if(native IN_LIST names)
+    list(REMOVE_ITEM names native)
+    nvte_nvidia_gpus(nvidia)
+    nvte_amd_gpus(amd)
+    set(present ${nvidia} ${amd})
+    list(REMOVE_DUPLICATES present)
+  endif()
+
+  set(archs "")
+  foreach(name IN LISTS names present)
+    nvte_image_arch(arch "${name}")
+    if(arch IN_LIST NVTE_KNOWN_ARCHS)
+      list(APPEND archs ${arch})
+    elseif(name IN_LIST names)
+      message(FATAL_ERROR "NVTE_GPU_ARCHS names '${name}'; expected native, none, or some of ${known}")
+    else()
+      message(WARNING "This machine's ${name} GPU gets no fused kernels; they exist for ${known}")
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES archs)
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()
+
+if(CMAKE_SCRIPT_MODE_FILE)
+  nvte_resolve_gpu_archs(archs "${NVTE_GPU_ARCHS}")
+  execute_process(COMMAND ${CMAKE_COMMAND} -E echo "${archs}")
+endif()
