@@ -3,10 +3,12 @@
 import sys
 
 from . import cpp_extensions
-from .attention import DotProductAttention
+from .attention import DotProductAttention, MultiheadAttention, RotaryPositionEmbedding
 from .attention._dropout import dropout_mask, dropout_state
 from .attention._functional import attention
 from .attention._record import record_attention
+from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .transformer import TransformerLayer
 
 # `attention` names both our function and Transformer Engine's subpackage. The function takes the
 # name, since torch.compile cannot call a module, and shares the subpackage's attributes.
@@ -14,6 +16,14 @@ attention.__dict__ = sys.modules[f"{__name__}.attention"].__dict__
 
 __all__ = [
     "DotProductAttention",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
     "attention",
     "cpp_extensions",
     "dropout_mask",

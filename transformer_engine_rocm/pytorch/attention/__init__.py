@@ -1,5 +1,7 @@
 """Attention, under Transformer Engine's import paths."""
 
 from .dot_product_attention import DotProductAttention
+from .multi_head_attention import MultiheadAttention
+from .rope import RotaryPositionEmbedding
 
-__all__ = ["DotProductAttention"]
+__all__ = ["DotProductAttention", "MultiheadAttention", "RotaryPositionEmbedding"]

@@ -1,0 +1,223 @@
+"""Rotary position embeddings."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import torch
+
+from ..module._base import materialize, resolve_device
+from ..module._checks import check_floating_tensor
+from ..module._sequences import check_index_vector, locate_tokens
+from ._checks import check_integer, check_number, check_option
+
+__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+
+TENSOR_FORMATS = ("sbhd", "bshd", "thd")
+
+
+class RotaryPositionEmbedding(torch.nn.Module):
+    """Makes the angles that `apply_rotary_pos_emb` and the modules' `rotary_pos_emb` take.
+
+    The first r = int(dim * rotary_percent) channels of a head rotate, pair k by
+    position * rotary_base^(-2k/r). When `seq_len_interpolation_factor` and
+    `pretrained_max_position_embeddings` are both set, positions are divided by the larger of the
+    factor and max_seq_len / pretrained_max_position_embeddings.
+    """
+
+    inv_freq: torch.Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        check_integer("dim", dim, 1)
+        check_number("rotary_percent", rotary_percent, 0, 1)
+        check_number("rotary_base", rotary_base, 1)
+        if seq_len_interpolation_factor is not None:
+            check_number("seq_len_interpolation_factor", seq_len_interpolation_factor, 0)
+        if pretrained_max_position_embeddings is not None:
+            check_integer(
+                "pretrained_max_position_embeddings", pretrained_max_position_embeddings, 1
+            )
+        self.rotary_dim = int(dim * rotary_percent)
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
+        self.rotary_base = rotary_base
+        self.interleaved = interleaved
+        self.register_buffer("inv_freq", self._frequencies(resolve_device(None)))
+
+    def reset_parameters(self) -> None:
+        """Computes `inv_freq` anew, first allocating it if it is on the meta device."""
+        materialize(self)
+        self.inv_freq = self._frequencies(self.inv_freq.device)
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
+        """Float32 angles `[max_seq_len, 1, 1, r]` for the positions from `offset` on."""
+        if max_seq_len < 0:
+            raise ValueError(f"max_seq_len is {max_seq_len}; expected at least 0")
+        positions = (torch.arange(max_seq_len, device=self.inv_freq.device) + offset).float()
+        factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
+        if factor is not None and trained is not None:
+            positions = positions / max(factor, max_seq_len / trained)
+        angles = positions[:, None] * self.inv_freq
+        both = torch.stack((angles, angles), dim=-1 if self.interleaved else -2)
+        return both.flatten(1)[:, None, None]
+
+    def _frequencies(self, device: torch.device) -> torch.Tensor:
+        channel = torch.arange(0, self.rotary_dim, 2, dtype=torch.float32, device=device)
+        return torch.reciprocal(self.rotary_base ** (channel / self.rotary_dim))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        # model.bfloat16() must not round the frequencies: the error grows with the position.
+        exact = self.inv_freq
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.inv_freq.dtype != exact.dtype:
+            self.inv_freq = exact.to(self.inv_freq.device)
+        return self
+
+
+class Rotation(NamedTuple):
+    """Turns each channel pair (x, y) into (x cos - y sin, y cos + x sin)."""
+
+    cos: torch.Tensor
+    signed_sin: torch.Tensor  # negated for the first channel of each pair
+    interleaved: bool
+
+    def apply(self, t: torch.Tensor) -> torch.Tensor:
+        width = self.cos.shape[-1]
+        if width < t.shape[-1]:
+            turning, fixed = t.split_with_sizes((width, t.shape[-1] - width), -1)
+            return torch.cat((self.apply(turning), fixed), -1)
+        wide = t.to(self.cos.dtype)
+        first, second = _pairs(wide, self.interleaved)
+        partner = _join_pairs(second, first, self.interleaved)
+        return torch.addcmul(wide * self.cos, partner, self.signed_sin).to(t.dtype)
+
+
+def _pairs(t: torch.Tensor, interleaved: bool) -> tuple[torch.Tensor, ...]:
+    half = t.shape[-1] // 2
+    if interleaved:
+        return torch.unflatten(t, -1, (half, 2)).unbind(-1)
+    return torch.unflatten(t, -1, (2, half)).unbind(-2)
+
+
+def _join_pairs(first: torch.Tensor, second: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    return torch.stack((first, second), -1 if interleaved else -2).flatten(-2)
+
+
+def _check_angles(name: str, freqs: torch.Tensor, t: torch.Tensor, batch: int) -> None:
+    check_floating_tensor(name, freqs)
+    if (
+        freqs.dim() != 4
+        or (freqs.shape[1] != 1 and freqs.shape[1] != batch)
+        or freqs.shape[2] != 1
+        or freqs.shape[3] % 2 != 0
+        or freqs.shape[3] > t.shape[-1]
+    ):
+        raise ValueError(
+            f"{name} has shape {list(freqs.shape)}; expected [positions, 1, 1, r] with r even "
+            f"and at most the head size, {t.shape[-1]}"
+        )
+    if freqs.device != t.device:
+        raise ValueError(f"{name} is on {freqs.device}; expected {t.device}")
+
+
+def _check_start_positions(start_positions: torch.Tensor, batch: int, t: torch.Tensor) -> None:
+    check_index_vector("start_positions", start_positions, t.device)
+    if start_positions.shape[0] != batch:
+        raise ValueError(
+            f"start_positions has {start_positions.shape[0]} entries; "
+            f"expected one per sequence, {batch}"
+        )
+
+
+def _look_up(name: str, freqs: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The angles `[*positions.shape, 1, r]`, from `freqs` of shape `[positions, 1, 1, r]`."""
+    outside = (positions < 0) | (positions >= freqs.shape[0])
+    if positions.is_cpu and not torch.compiler.is_compiling() and outside.any():
+        raise ValueError(
+            f"{name} has {freqs.shape[0]} positions; expected it to cover position "
+            f"{int(positions[outside].max())}"
+        )
+    # Raising on a GPU would take a synchronisation, so there such a token becomes NaN.
+    angles = freqs[:, 0][positions.masked_fill(outside, 0)]
+    return angles.masked_fill(outside[..., None, None], float("nan"))
+
+
+def rotation_for(
+    t: torch.Tensor,
+    freqs: torch.Tensor,
+    tensor_format: str,
+    interleaved: bool,
+    *,
+    name: str,
+    start_positions: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_padded: torch.Tensor | None = None,
+) -> Rotation:
+    """The rotation of `t`'s tokens, for any number of heads. Errors call `freqs` by `name`."""
+    if tensor_format == "thd":
+        _check_angles(name, freqs, t, batch=1)
+        batch, sequence, positions, is_real = locate_tokens(t, cu_seqlens, cu_seqlens_padded)
+        if start_positions is not None:
+            _check_start_positions(start_positions, batch, t)
+            positions = positions + start_positions[sequence]
+        angles = _look_up(name, freqs, positions * is_real)
+    else:
+        length, batch = t.shape[tensor_format.index("s")], t.shape[tensor_format.index("b")]
+        _check_angles(name, freqs, t, batch if start_positions is None else 1)
+        if freqs.shape[0] < length:
+            raise ValueError(f"{name} has {freqs.shape[0]} positions; expected at least {length}")
+        if start_positions is None:
+            angles = freqs[:length]
+        else:
+            _check_start_positions(start_positions, batch, t)
+            positions = torch.arange(length, device=t.device)[:, None] + start_positions
+            angles = _look_up(name, freqs, positions)
+        if tensor_format == "bshd":
+            angles = angles.transpose(0, 1)
+    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
+    sin_first, sin_second = _pairs(angles.sin(), interleaved)
+    return Rotation(angles.cos(), _join_pairs(-sin_first, sin_second, interleaved), interleaved)
+
+
+def apply_rotary_pos_emb(
+    t: torch.Tensor,
+    freqs: torch.Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: torch.Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> torch.Tensor:
+    """Rotates the first r channels of `t` by the angles `freqs`, `[positions, 1, 1, r]`.
+
+    Channel k pairs with k + r/2, or 2k with 2k + 1 if `interleaved`. In the thd format positions
+    restart at each entry of `cu_seqlens`. `start_positions[i]` is added to sequence i's positions.
+    The arithmetic is float32 and never synchronises with the host. `fused` has no effect.
+    """
+    check_option("tensor_format", tensor_format, TENSOR_FORMATS)
+    check_floating_tensor("t", t)
+    if t.dim() != len(tensor_format):
+        raise ValueError(f"t has shape {list(t.shape)}; expected the axes {tensor_format}")
+    if cp_size != 1 or cp_rank != 0:
+        raise NotImplementedError(
+            f"cp_size={cp_size}, cp_rank={cp_rank} is not implemented; expected 1 and 0"
+        )
+    return rotation_for(
+        t,
+        freqs,
+        tensor_format,
+        interleaved,
+        name="freqs",
+        start_positions=start_positions,
+        cu_seqlens=cu_seqlens,
+    ).apply(t)

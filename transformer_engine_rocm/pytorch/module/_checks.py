@@ -1,0 +1,48 @@
+"""Checks of the layers' inputs. Each error names the argument, what came and what was expected."""
+
+from typing import Any
+
+import torch
+
+from ..attention._checks import check_integer, reject_unimplemented
+
+
+def check_floating_tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if not value.is_floating_point():
+        raise TypeError(f"{name} has dtype {value.dtype}; expected a floating-point dtype")
+    return value
+
+
+def check_activations(name: str, value: object, qkv_format: str, hidden_size: int) -> None:
+    shape = check_floating_tensor(name, value).shape
+    if len(shape) != len(qkv_format) - 1 or shape[-1] != hidden_size:
+        raise ValueError(
+            f"{name} has shape {list(shape)}; expected "
+            f"[{', '.join(qkv_format[:-2])}, {hidden_size}] for the {qkv_format} format"
+        )
+
+
+def check_input(name: str, value: torch.Tensor, trailing_shape: tuple[int, ...]) -> None:
+    check_floating_tensor(name, value)
+    if value.shape[-len(trailing_shape) :] != trailing_shape:
+        expected = ", ".join(map(str, trailing_shape))
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected [..., {expected}]")
+
+
+def check_same_device(name: str, value: torch.Tensor, parameter: torch.Tensor) -> None:
+    if value.device != parameter.device:
+        hint = "; call reset_parameters() to allocate them" if parameter.is_meta else ""
+        raise ValueError(
+            f"{name} is on {value.device}; expected {parameter.device}, "
+            f"where the module's parameters are{hint}"
+        )
+
+
+def check_one_device(tp_size: int, tp_group: Any, sequence_parallel: bool | None) -> None:
+    reject_unimplemented(
+        tp_size=check_integer("tp_size", tp_size, 1) > 1,
+        tp_group=tp_group is not None and tp_group.size() > 1,
+        sequence_parallel=bool(sequence_parallel),
+    )

@@ -1,0 +1,120 @@
+"""One matrix product whose weight may be stored as several parameters."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..attention._checks import check_integer, check_option
+from ..utils import InitMethod
+from ._base import BaseModule, activation_dtype
+from ._checks import check_input, check_same_device
+
+ParametersSplit = Sequence[str] | Mapping[str, int] | None
+Outputs = torch.Tensor | tuple[torch.Tensor, ...]
+
+
+class Interleaving(NamedTuple):
+    """Output features stored as `groups` repeats of parts with the given sizes."""
+
+    groups: int
+    sizes: tuple[int, ...]
+
+    def undo(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        """Gathers each part from all groups, in one copy: QKV QKV becomes QQ KK VV."""
+        pieces = tensor.split_with_sizes(self.sizes * self.groups, dim)
+        parts = len(self.sizes)
+        return torch.cat([piece for part in range(parts) for piece in pieces[part::parts]], dim)
+
+
+def linear(inp: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if inp.dtype != weight.dtype and activation_dtype(inp) != activation_dtype(weight):
+        raise TypeError(
+            f"the input has dtype {inp.dtype}; expected {weight.dtype}, the module's "
+            "params_dtype (or use torch.autocast)"
+        )
+    return F.linear(inp, weight, bias)
+
+
+def unapplied_bias(bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+    """What `return_bias` hands back: in the output's dtype, and empty if there is no bias."""
+    return out.new_empty(0) if bias is None else bias.to(out.dtype)
+
+
+def pack_outputs(out: torch.Tensor, *extras: torch.Tensor | None) -> Outputs:
+    """`out` alone, or a tuple with the extras that are present."""
+    present = [extra for extra in extras if extra is not None]
+    return (out, *present) if present else out
+
+
+def _rows_by_prefix(split: ParametersSplit, out_features: int) -> dict[str, int]:
+    if split is None:
+        return {"": out_features}
+    if isinstance(split, str) or not all(isinstance(name, str) for name in split):
+        raise TypeError(f"parameters_split is {split!r}; expected names, or a dict of their sizes")
+    if not isinstance(split, Mapping):
+        split = {name: out_features // len(split) for name in split}
+    rows = {name.rstrip("_") + "_": size for name, size in split.items()}
+    if sum(rows.values()) != out_features or min(rows.values()) < 1:
+        raise ValueError(
+            f"parameters_split gives the sizes {dict(split)}; expected positive sizes that add up "
+            f"to out_features, {out_features}"
+        )
+    return rows
+
+
+class ProjectingModule(BaseModule):
+    """A layer that ends with x W.T + b and holds W and b itself."""
+
+    def _add_projection(
+        self,
+        in_features: int,
+        out_features: int,
+        init_method: InitMethod | None,
+        bias: bool,
+        return_bias: bool,
+        parallel_mode: str | None,
+        parameters_split: ParametersSplit,
+    ) -> None:
+        check_integer("in_features", in_features, 1)
+        check_integer("out_features", out_features, 1)
+        if parallel_mode is not None:
+            check_option("parallel_mode", parallel_mode, ("column", "row"))
+        self.in_features = in_features
+        self.out_features = out_features
+        self.use_bias = bias
+        self.return_bias = return_bias
+        rows = _rows_by_prefix(parameters_split, out_features)
+        self.weight_names = [prefix + "weight" for prefix in rows]
+        self.bias_names = [prefix + "bias" for prefix in rows]
+        for name, size in zip(self.weight_names, rows.values(), strict=True):
+            self._add_weight(name, (size, in_features), init_method)
+        for name, size in zip(self.bias_names, rows.values(), strict=True):
+            self._add_bias(name, (size,), bias)
+
+    def _joined(self, names: list[str]) -> torch.Tensor:
+        parts: list[torch.Tensor] = [getattr(self, name) for name in names]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _project(
+        self, inp: torch.Tensor, interleaving: Interleaving | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The product, with `interleaving` undone, and the bias if `return_bias` is set."""
+        weight = self._joined(self.weight_names)
+        bias = self._joined(self.bias_names) if self.use_bias else None
+        check_input("inp", inp, (self.in_features,))
+        check_same_device("inp", inp, weight)
+        if self.return_bias:
+            out = linear(inp, weight, None)
+            return out, unapplied_bias(bias, out)
+        if interleaving is None:
+            return linear(inp, weight, bias), None
+        # Copy whichever is smaller. A compiled graph serves every length, so it does not ask.
+        if not torch.compiler.is_compiling() and inp.numel() < self.in_features**2:
+            return interleaving.undo(linear(inp, weight, bias), -1), None
+        bias = None if bias is None else interleaving.undo(bias, 0)
+        return linear(inp, interleaving.undo(weight, 0), bias), None
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

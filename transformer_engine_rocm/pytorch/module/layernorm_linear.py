@@ -1,0 +1,85 @@
+"""A normalisation followed by a linear layer."""
+
+import torch
+
+from ..attention._checks import check_integer, reject_unimplemented
+from ..utils import InitMethod
+from ._base import Device, RngTrackerGetter
+from ._checks import check_one_device
+from ._projection import Interleaving, Outputs, ParametersSplit, ProjectingModule, pack_outputs
+from .normalization import NormalizingModule
+
+__all__ = ["LayerNormLinear"]
+
+
+class LayerNormLinear(NormalizingModule, ProjectingModule):
+    """norm(x) W.T + b, where `normalization` is "LayerNorm" or "RMSNorm".
+
+    The result becomes a tuple by appending the unapplied bias (`return_bias`), then norm(x)
+    (`return_layernorm_output`). See `Linear` for `parameters_split`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: RngTrackerGetter | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: ParametersSplit = None,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        check_integer("in_features", in_features, 1)
+        check_one_device(tp_size, tp_group, sequence_parallel)
+        reject_unimplemented(
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
+        )
+        super().__init__(device, params_dtype, get_rng_state_tracker)
+        self.name = name
+        self.return_layernorm_output = return_layernorm_output
+        self._add_norm((in_features,), normalization, eps, zero_centered_gamma)
+        self._add_projection(
+            in_features,
+            out_features,
+            init_method,
+            bias,
+            return_bias,
+            parallel_mode,
+            parameters_split,
+        )
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+        *,
+        _interleaving: Interleaving | None = None,
+    ) -> Outputs:
+        """Maps `[..., in_features]` to `[..., out_features]`."""
+        reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
+        normalized = self._normalize(inp)
+        out, bias = self._project(normalized, _interleaving)
+        return pack_outputs(out, bias, normalized if self.return_layernorm_output else None)

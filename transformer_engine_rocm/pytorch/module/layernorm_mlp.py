@@ -1,0 +1,101 @@
+"""A normalisation followed by a two-layer perceptron."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ..attention._checks import check_integer, reject_unimplemented
+from ..utils import InitMethod
+from ._activations import activate, checked_params, is_gated
+from ._base import Device, RngTrackerGetter
+from ._checks import check_one_device
+from ._projection import Outputs, linear, pack_outputs, unapplied_bias
+from .normalization import NormalizingModule
+
+__all__ = ["LayerNormMLP"]
+
+
+class LayerNormMLP(NormalizingModule):
+    """fc2(activation(fc1(norm(x)))).
+
+    `activation` is "gelu" (the tanh form), "qgelu", "relu", "srelu" or "silu", or a gated one:
+    "geglu", "qgeglu", "reglu", "sreglu", "swiglu" or "clamped_swiglu". Gated ones double fc1's
+    rows and compute act(first half) * second half. The result becomes a tuple by appending fc2's
+    unapplied bias (`return_bias`), then norm(x) (`return_layernorm_output`).
+    """
+
+    fc1_weight: torch.nn.Parameter
+    fc1_bias: torch.nn.Parameter | None
+    fc2_weight: torch.nn.Parameter
+    fc2_bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: RngTrackerGetter | None = None,
+        tp_group: object = None,
+        tp_size: int = 1,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+    ) -> None:
+        check_integer("hidden_size", hidden_size, 1)
+        check_integer("ffn_hidden_size", ffn_hidden_size, 1)
+        check_one_device(tp_size, tp_group, sequence_parallel)
+        reject_unimplemented(
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
+        )
+        super().__init__(device, params_dtype, get_rng_state_tracker)
+        self.name = name
+        self.activation = activation
+        self.activation_params = checked_params(activation, activation_params)
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+
+        fc1_rows = ffn_hidden_size * (2 if is_gated(activation) else 1)
+        self._add_norm((hidden_size,), normalization, eps, zero_centered_gamma)
+        self._add_weight("fc1_weight", (fc1_rows, hidden_size), init_method)
+        self._add_bias("fc1_bias", (fc1_rows,), bias)
+        self._add_weight("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method)
+        self._add_bias("fc2_bias", (hidden_size,), bias)
+
+    def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Outputs:
+        """Maps `[..., hidden_size]` to the same shape."""
+        normalized = self._normalize(inp)
+        hidden = linear(normalized, self.fc1_weight, self.fc1_bias)
+        hidden = activate(hidden, self.activation, self.activation_params)
+        out = linear(hidden, self.fc2_weight, None if self.return_bias else self.fc2_bias)
+        return pack_outputs(
+            out,
+            unapplied_bias(self.fc2_bias, out) if self.return_bias else None,
+            normalized if self.return_layernorm_output else None,
+        )
+
+    def extra_repr(self) -> str:
+        hidden_size, ffn_hidden_size = self.fc2_weight.shape
+        return f"{hidden_size}, {ffn_hidden_size}, {self.normalization}, {self.activation}"

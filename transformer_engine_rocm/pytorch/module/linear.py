@@ -1,0 +1,77 @@
+"""A linear layer."""
+
+import torch
+
+from ..attention._checks import reject_unimplemented
+from ..utils import InitMethod
+from ._base import Device, RngTrackerGetter
+from ._checks import check_one_device
+from ._projection import Interleaving, Outputs, ParametersSplit, ProjectingModule, pack_outputs
+
+__all__ = ["Linear"]
+
+
+class Linear(ProjectingModule):
+    """x W.T + b.
+
+    `parameters_split` stores the rows of W and b as several parameters, `<name>_weight` and
+    `<name>_bias`: it is a sequence of names for equal parts, or a dict from names to row counts.
+    With `return_bias` the result is `(x W.T, b)`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: object = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: RngTrackerGetter | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        parameters_split: ParametersSplit = None,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        check_one_device(tp_size, tp_group, sequence_parallel)
+        reject_unimplemented(
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
+        )
+        super().__init__(device, params_dtype, get_rng_state_tracker, rng_tracker_name)
+        self.name = name
+        self._add_projection(
+            in_features,
+            out_features,
+            init_method,
+            bias,
+            return_bias,
+            parallel_mode,
+            parameters_split,
+        )
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+        *,
+        _interleaving: Interleaving | None = None,
+    ) -> Outputs:
+        """Maps `[..., in_features]` to `[..., out_features]`."""
+        reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
+        return pack_outputs(*self._project(inp, _interleaving))

@@ -1,0 +1,129 @@
+"""LayerNorm, RMSNorm and L2 normalisation."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+
+from .._extra_state import ExtraStateModule
+from ..attention._checks import check_integer, check_number, check_option, reject_unimplemented
+from ..utils import init_method_constant
+from ._base import BaseModule, Device, activation_dtype
+from ._checks import check_input, check_same_device
+
+__all__ = ["LayerNorm", "RMSNorm"]
+
+NORMALIZATIONS = ("LayerNorm", "RMSNorm")
+
+
+class NormalizingModule(BaseModule):
+    """A layer that starts with a LayerNorm or an RMSNorm and holds its parameters itself."""
+
+    _norm_prefix = "layer_norm_"
+
+    def _add_norm(
+        self, shape: tuple[int, ...], normalization: str, eps: float, zero_centered_gamma: bool
+    ) -> None:
+        check_option("normalization", normalization, NORMALIZATIONS)
+        check_number("eps", eps, 0)
+        self.normalized_shape = shape
+        self.normalization = normalization
+        self.eps = eps
+        self.zero_centered_gamma = zero_centered_gamma
+        unit_scale = init_method_constant(0.0 if zero_centered_gamma else 1.0)
+        self._add_weight(self._norm_prefix + "weight", shape, unit_scale)
+        self._add_bias(self._norm_prefix + "bias", shape, normalization == "LayerNorm")
+
+    def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
+        weight = getattr(self, self._norm_prefix + "weight")
+        bias = getattr(self, self._norm_prefix + "bias")
+        check_input("inp", inp, self.normalized_shape)
+        check_same_device("inp", inp, weight)
+        result_dtype = activation_dtype(inp)
+        if self.zero_centered_gamma or inp.dtype != weight.dtype:
+            # In 16 bits, 1 + gamma would round away the small gammas that this form exists for.
+            wide = torch.promote_types(inp.dtype, torch.float32)
+            inp, weight = inp.to(wide), weight.to(wide)
+            bias = None if bias is None else bias.to(wide)
+        if self.zero_centered_gamma:
+            weight = weight + 1
+        if self.normalization == "RMSNorm":
+            return F.rms_norm(inp, weight.shape, weight, self.eps).to(result_dtype)
+        return F.layer_norm(inp, weight.shape, weight, bias, self.eps).to(result_dtype)
+
+
+class _Norm(NormalizingModule):
+    _norm_prefix = ""
+    _kind: str
+
+    def __init__(
+        self,
+        normalized_shape: Iterable[int] | int | None = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        sm_margin: int | dict[str, int] = 0,
+    ) -> None:
+        reject_unimplemented(sequence_parallel=bool(sequence_parallel))
+        if (normalized_shape is None) == (hidden_size is None):
+            raise ValueError(
+                f"normalized_shape is {normalized_shape} and its alias hidden_size is "
+                f"{hidden_size}; expected exactly one of them"
+            )
+        if dtype is not None and params_dtype is not None:
+            raise ValueError(
+                f"dtype is {dtype} and its alias params_dtype is {params_dtype}; "
+                "expected at most one of them"
+            )
+        sizes = hidden_size if normalized_shape is None else normalized_shape
+        assert sizes is not None
+        shape = tuple(sizes) if isinstance(sizes, Iterable) else (sizes,)
+        for size in shape or (shape,):
+            check_integer("normalized_shape", size, 1)
+        super().__init__(device, params_dtype if dtype is None else dtype)
+        self._add_norm(shape, self._kind, eps, zero_centered_gamma)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalises the trailing `normalized_shape` axes."""
+        return self._normalize(input)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """(x - mean) / sqrt(variance + eps) * weight + bias.
+
+    With `zero_centered_gamma` the scale is 1 + weight, and weight starts at zero.
+    """
+
+    _kind = "LayerNorm"
+
+
+class RMSNorm(_Norm):
+    """x / sqrt(mean(x^2) + eps) * weight.
+
+    With `zero_centered_gamma` the scale is 1 + weight, and weight starts at zero.
+    """
+
+    _kind = "RMSNorm"
+
+
+class L2Normalization(ExtraStateModule):
+    """x / sqrt(sum(x^2) + eps) over the last axis."""
+
+    def __init__(self, *, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + self.eps)).to(input.dtype)
+
+
+NORM_MODULES: dict[str, type[_Norm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
