@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +10,10 @@ from torch import Tensor
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def reject_option(name: str, value: object, options: Collection[str]) -> NoReturn:
-    error = ValueError if isinstance(value, str) else TypeError
-    raise error(f"{name} is {value!r}; expected one of {', '.join(map(repr, options))}")
-
-
 def check_option(name: str, value: str, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
-        reject_option(name, value, options)
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} is {value!r}; expected one of {', '.join(map(repr, options))}")
     return value
 
 

@@ -71,7 +71,7 @@ def _ask_pytorch(
         return f"PyTorch's kernels are not used on {device.type}"
     if device.type == "cuda" and backward and not read_flags().allow_nondeterminism:
         return "its backward ignores NVTE_ALLOW_NONDETERMINISTIC_ALGO=0"
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         q, k, v, mask = (
             torch.empty(1, 1, rows, columns, dtype=dtype, device=device)
             for rows, columns in ((8, head_dim_qk), (16, head_dim_qk), (16, head_dim_v), (1, 16))

@@ -22,9 +22,7 @@ _FIELD_COUNT = len(Problem._fields)
 
 def attend(problem: Problem, eager: bool) -> Result:
     if problem.dropout > 0 and problem.rng_state is None:
-        problem = Problem(
-            *problem[: TENSOR_COUNT - 1], dropout_state(problem.q.device), *problem[TENSOR_COUNT:]
-        )
+        problem = problem._replace(rng_state=dropout_state(problem.q.device))
     if not eager:
         out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
     # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
@@ -78,11 +76,11 @@ class FusedAttention(torch.autograd.Function):
         _save(ctx, problem, output)
         return output
 
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate)
 
 
-# Skips the Python half of `Function.apply`, which only serves the transforms that `is_eager` excludes.
-_apply = super(torch.autograd.Function, FusedAttention).apply  # type: ignore[misc]
+# Skips the Python half of `Function.apply`, which serves the transforms that `is_eager` excludes.
+_apply: Any = super(torch.autograd.Function, FusedAttention).apply
 
 
 def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:

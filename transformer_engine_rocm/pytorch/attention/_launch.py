@@ -30,7 +30,7 @@ def call_context(
 
 
 def output_shapes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of the output and of the statistics: planes of lse, its residual and row maxima."""
+    """The output's shape, and that of the statistics: planes of lse, its residual, row maxima."""
     shape, head_dim = tuple(problem.q.shape), problem.v.shape[-1]
     batch_axis, head_axis, row_axis = AXES[problem.q_format]
     heads = shape[head_axis]

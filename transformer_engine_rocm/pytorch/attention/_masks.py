@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._checks import check_integer, reject_option
+from ._checks import check_integer, check_option
 from ._tracing import warn_once
 
 # Longer than any sequence, and small enough to add to a position.
@@ -37,10 +37,9 @@ def parse_mask_type(attn_mask_type: str) -> MaskType:
     if isinstance(attn_mask_type, str):
         if attn_mask_type in _MASK_TYPES:
             return _MASK_TYPES[attn_mask_type]
-        name = attn_mask_type.replace(",", "_").replace("causal_padding", "padding_causal")
-        if name in _MASK_TYPES:
-            return _MASK_TYPES[name]
-    reject_option("attn_mask_type", attn_mask_type, _MASK_TYPES)
+        attn_mask_type = attn_mask_type.replace(",", "_")
+        attn_mask_type = attn_mask_type.replace("causal_padding", "padding_causal")
+    return _MASK_TYPES[check_option("attn_mask_type", attn_mask_type, _MASK_TYPES)]
 
 
 def resolve_window(mask_type: MaskType, window_size: Sequence[int] | None) -> tuple[int, int]:

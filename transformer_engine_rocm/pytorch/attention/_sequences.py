@@ -1,6 +1,6 @@
 """Every format and kind of padding as [batch, head, row, channel], for PyTorch's own operators."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,7 +104,7 @@ def _side(
 
 def inspect_lengths(problem: Problem, validate: bool) -> Problem:
     """Reads the lengths on the host, to validate them and to fill in a missing longest length."""
-    measured = {}
+    measured: dict[str, Any] = {}
     for side, tensor, tensor_format in (
         ("q", problem.q, problem.q_format),
         ("kv", problem.k, problem.kv_format),

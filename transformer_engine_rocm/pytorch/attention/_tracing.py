@@ -27,7 +27,7 @@ def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
         and type(v) in _PLAIN_TYPES
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()  # type: ignore[attr-defined]
+        and not torch._C._is_tracing()
     )
 
 

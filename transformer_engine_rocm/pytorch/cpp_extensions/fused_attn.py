@@ -37,7 +37,7 @@ _LAYOUTS = {
 
 # Upstream's aux list has no place for the log-sum-exp's residual, so the backward finds the whole
 # statistics by the log-sum-exp tensor, unless the caller has changed or replaced that.
-_statistics_of_lse = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_statistics_of_lse: Any = WeakTensorKeyDictionary()
 
 
 def fused_attn_fwd(
@@ -169,7 +169,7 @@ def fused_attn_bwd(
     aux_count = 2 + has_bias + (softmax_type != "vanilla")
     if len(aux_ctx_tensors) != aux_count:
         raise ValueError(
-            f"aux_ctx_tensors has {len(aux_ctx_tensors)} entries; expected the forward's {aux_count}"
+            f"aux_ctx_tensors has {len(aux_ctx_tensors)} entries; expected {aux_count}"
         )
     bias = aux_ctx_tensors[2] if has_bias else None
     sinks = aux_ctx_tensors[-1] if softmax_type == "learnable" else None

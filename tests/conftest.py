@@ -1,0 +1,75 @@
+"""Fixtures that run a test on every backend and device. `-m gpu` selects the GPU cases."""
+
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("judge")
+
+from judge import Target  # noqa: E402
+
+FUSED_TARGETS = [Target("ck-v2", "cpu"), Target("ck-v3", "cpu"), Target("aotriton", "cuda")]
+PYTORCH_TARGETS = [Target(name, on) for name in ("flash", "unfused") for on in ("cpu", "cuda")]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--draws",
+        type=int,
+        default=int(os.environ.get("ATTENTION_DRAWS", 150)),
+        help="random attention calls to judge on each device (or ATTENTION_DRAWS)",
+    )
+    parser.addoption(
+        "--draw-seed",
+        type=int,
+        default=int(os.environ.get("ATTENTION_DRAW_SEED", 0)),
+        help="which random attention calls to judge (or ATTENTION_DRAW_SEED)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """Unsets the NVTE_* flags, except the one that runs the suite on a lesser instruction set."""
+    for name in list(os.environ):
+        if name.startswith("NVTE_") and name != "NVTE_CPU_ISA":
+            monkeypatch.delenv(name)
+
+
+def _parameters(targets):
+    return [
+        pytest.param(each, id=str(each), marks=[pytest.mark.gpu] * (each.device == "cuda"))
+        for each in targets
+    ]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def general_target(device):
+    """The device's fused backend that takes every call."""
+    return Target.general(device)
+
+
+@pytest.fixture(params=_parameters(FUSED_TARGETS))
+def fused_target(request):
+    return request.param.or_skip()
+
+
+@pytest.fixture(params=_parameters(FUSED_TARGETS + PYTORCH_TARGETS))
+def target(request):
+    return request.param.or_skip()

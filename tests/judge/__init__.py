@@ -1,0 +1,32 @@
+"""Holds attention to its accuracy rule. `check(Case(...), target)` is the usual way in.
+
+`formula.py` computes the expected values and imports nothing from the product.
+"""
+
+from .accuracy import (
+    assert_accurate,
+    assert_ran,
+    assert_result,
+    check,
+    deterministic_mode,
+    run,
+    unwritten_is_nan,
+)
+from .case import Case
+from .inputs import Inputs, make_inputs
+from .target import FUSED, Target
+
+__all__ = [
+    "FUSED",
+    "Case",
+    "Inputs",
+    "Target",
+    "assert_accurate",
+    "assert_ran",
+    "assert_result",
+    "check",
+    "deterministic_mode",
+    "make_inputs",
+    "run",
+    "unwritten_is_nan",
+]

@@ -1,0 +1,41 @@
+"""A backend on a device."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import transformer_engine_rocm.pytorch as te
+
+FUSED = ("ck-v3", "ck-v2", "aotriton")
+
+
+class Target(NamedTuple):
+    backend: str | None  # None is whichever fused backend the selector picks.
+    device: str
+
+    @classmethod
+    def general(cls, device):
+        return cls("ck-v2" if device == "cpu" else "aotriton", device)
+
+    def __str__(self):
+        return f"{self.backend}-{self.device}"
+
+    @contextlib.contextmanager
+    def skipping_refusals(self):
+        """Skips the test if a backend that need not take every call refuses one."""
+        try:
+            yield
+        except ValueError as error:
+            if self.backend not in ("ck-v3", "flash") or "No attention backend" not in str(error):
+                raise
+            lines = [line.strip() for line in str(error).splitlines()]
+            pytest.skip(next(line for line in lines if line.startswith(self.backend)))
+
+    def or_skip(self):
+        if self.backend == "ck-v3":
+            x = torch.zeros(64, 1, 1, 64, dtype=torch.bfloat16, device=self.device)
+            with self.skipping_refusals():
+                te.attention(x, x, x, backend=self.backend)
+        return self
