@@ -30,7 +30,7 @@ set_source_files_properties(core/backend_list.cpp PROPERTIES COMPILE_DEFINITIONS
   "$<$<BOOL:${USE_FUSED_ATTN_CK}>:NVTE_WITH_CK>;$<$<BOOL:${USE_FUSED_ATTN_AOTRITON}>:NVTE_WITH_AOTRITON>")
 
 add_subdirectory(runtime)
-if(NVTE_BUILD_PYTHON AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/bindings/CMakeLists.txt)
+if(NVTE_BUILD_PYTHON)
   add_subdirectory(bindings)
 endif()
 

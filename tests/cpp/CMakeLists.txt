@@ -19,3 +19,5 @@ target_compile_options(test_c_api PRIVATE
   -Wall -Wextra -Wno-missing-field-initializers $<$<COMPILE_LANGUAGE:C>:-pedantic-errors>)
 target_link_libraries(test_c_api PRIVATE
   transformer_engine_rocm::transformer_engine_rocm ${CMAKE_DL_LIBS})
+# Nearly all of the run time is the reference's.
+set_source_files_properties(device.cpp reference.cpp scenario.cpp PROPERTIES COMPILE_OPTIONS -O1)
