@@ -14,13 +14,16 @@ struct GradientQueries {
         d_out_columns(geometry.matrix(arena, geometry.v.words, geometry.tiling.queries)),
         lse(arena.take<float>(geometry.tiling.queries)),
         residual(arena.take<float>(geometry.tiling.queries)),
-        delta(arena.take<float>(geometry.tiling.queries)) {}
+        delta(arena.take<float>(geometry.tiling.queries)),
+        d_lse(arena.take<float>(geometry.tiling.queries)) {}
 
   bool is_live(int64_t query) const { return lse[query - block.first] != kInfinity; }
 
   Matrix query_columns, d_out_columns;
   float* lse;  // +inf for padding and for rows with an empty softmax, which makes them weigh 0
-  float *residual, *delta;
+  float* residual;
+  float* delta;  // O . dO - d_lse
+  float* d_lse;
   QueryBlock block{};
 };
 
@@ -81,7 +84,8 @@ class Gradients {
           factor_(splat<Isa>(tile.scores.factor)),
           lse_(vec<Isa>(queries.lse + lane)),
           correction_(vec<Isa>(queries.residual + lane) * -kLog2e),
-          delta_(vec<Isa>(queries.delta + lane)) {}
+          delta_(vec<Isa>(queries.delta + lane)),
+          d_lse_(vec<Isa>(queries.d_lse + lane)) {}
 
     NVTE_INLINE Entry at(int64_t row, bool with_dropout) const {
       const Vec<Isa> gap = vec<Isa>(scores_.at(row)) * factor_ - lse_;
@@ -91,7 +95,11 @@ class Gradients {
       const Vec<Isa> d_weight = vec<Isa>(d_weights_.at(row));
       if (!with_dropout) return {weight, weight * (d_weight - delta_)};
       const Vec<Isa> d_kept = dropout_.keep(row, lane_, d_weight * dropout_.rate.rescale);
-      return {dropout_.keep(row, lane_, weight), weight * (d_kept - delta_)};
+      const Vec<Isa> d_score = weight * (d_kept - delta_);
+      // For a key with all the weight, the difference is only how the rescaled output was rounded.
+      // Multiplying it by zero keeps a NaN.
+      const Vec<Isa> d_sole_score = Isa::fma(d_score, Vec<Isa>{}, d_lse_);
+      return {dropout_.keep(row, lane_, weight), weight > 1 - 0x1p-20f ? d_sole_score : d_score};
     }
 
     NVTE_INLINE auto is_visible(int64_t row) const {
@@ -102,7 +110,7 @@ class Gradients {
     const Dropout<Isa> dropout_;
     const int64_t lane_;
     const Matrix scores_, d_weights_;
-    const Vec<Isa> factor_, lse_, correction_, delta_;
+    const Vec<Isa> factor_, lse_, correction_, delta_, d_lse_;
   };
 
   const Scores<Isa> scores;
@@ -129,7 +137,8 @@ class Gradients {
       const auto read = [&](const TokenRows& rows) { return rows.data ? rows.scalar(query) : 0; };
       queries.lse[lane] = live ? lses.scalar(query) : kInfinity;
       queries.residual[lane] = live ? read(residuals) : 0;
-      queries.delta[lane] = live ? *d_weights.at(n, n) - read(d_lses) : 0;
+      queries.d_lse[lane] = live ? read(d_lses) : 0;
+      queries.delta[lane] = live ? *d_weights.at(n, n) - queries.d_lse[lane] : 0;
     }
   }
 
