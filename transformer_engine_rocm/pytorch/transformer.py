@@ -1,7 +1,7 @@
 """A whole transformer block."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,12 @@ from .module.normalization import NORM_MODULES
 from .utils import InitMethod
 
 __all__ = ["TransformerLayer"]
+
+_T = TypeVar("_T")
+
+
+def _given_or(value: _T | None, default: _T) -> _T:
+    return default if value is None else value
 
 
 class TransformerLayer(CompositeModule):
@@ -221,6 +227,8 @@ class TransformerLayer(CompositeModule):
         embedding and the bias go to both attentions of a decoder.
         """
         check_activations("hidden_states", hidden_states, self.attn_input_format, self.hidden_size)
+        if encoder_output is not None and self.layer_type != "decoder":
+            raise ValueError("encoder_output was given; expected None unless layer_type='decoder'")
         x = hidden_states.to(activation_dtype(hidden_states))
         both_attentions = {
             "checkpoint_core_attention": checkpoint_core_attention,
@@ -237,8 +245,8 @@ class TransformerLayer(CompositeModule):
         attended = self.self_attention(
             x,
             attention_mask=attention_mask,
-            attn_mask_type=self_attn_mask_type or self.self_attn_mask_type,
-            window_size=self.window_size if window_size is None else window_size,
+            attn_mask_type=_given_or(self_attn_mask_type, self.self_attn_mask_type),
+            window_size=_given_or(window_size, self.window_size),
             bottom_right_diagonal=bottom_right_diagonal,
             **both_attentions,
         )
@@ -252,10 +260,8 @@ class TransformerLayer(CompositeModule):
                 x,
                 attention_mask=enc_dec_attn_mask,
                 encoder_output=encoder_output,
-                attn_mask_type=enc_dec_attn_mask_type or self.enc_dec_attn_mask_type,
-                window_size=(
-                    self.enc_dec_window_size if enc_dec_window_size is None else enc_dec_window_size
-                ),
+                attn_mask_type=_given_or(enc_dec_attn_mask_type, self.enc_dec_attn_mask_type),
+                window_size=_given_or(enc_dec_window_size, self.enc_dec_window_size),
                 cu_seqlens_kv=cu_seqlens_kv,
                 cu_seqlens_kv_padded=cu_seqlens_kv_padded,
                 max_seqlen_kv=max_seqlen_kv,

@@ -13,7 +13,7 @@ from ..module._base import (
     resolve_device,
     resolve_dtype,
 )
-from ..module._checks import check_activations, check_one_device
+from ..module._checks import check_activations, check_init_methods, check_one_device
 from ..module._projection import Interleaving, Outputs, pack_outputs
 from ..module.normalization import NORM_MODULES, L2Normalization
 from ..utils import InitMethod
@@ -101,6 +101,9 @@ class MultiheadAttention(CompositeModule):
         super().__init__()
         head_size, groups = _head_size_and_groups(
             hidden_size, num_attention_heads, kv_channels, num_gqa_groups
+        )
+        check_init_methods(
+            init_method=init_method, output_layer_init_method=output_layer_init_method
         )
         check_one_device(tp_size, tp_group, sequence_parallel)
         reject_unimplemented(fuse_wgrad_accumulation=fuse_wgrad_accumulation)
@@ -241,7 +244,7 @@ class MultiheadAttention(CompositeModule):
             if max_seqlen_kv is None:
                 max_seqlen_kv = max_seqlen_q
         else:
-            check_activations("encoder_output", encoder_output, self.qkv_format, self.hidden_size)
+            self._check_encoder_output(encoder_output, hidden_states)
             query, normalized = self._project_input(hidden_states)
             query = self._heads(query, self.num_attention_heads)
             key, value = self._split(self.key_value(encoder_output), (self.num_gqa_groups,) * 2)
@@ -296,6 +299,17 @@ class MultiheadAttention(CompositeModule):
             return L2Normalization(eps=eps)
         size = self.hidden_size_per_attention_head
         return NORM_MODULES[kind](size, eps=eps, params_dtype=self.params_dtype, device=device)
+
+    def _check_encoder_output(self, encoder_output: object, hidden_states: torch.Tensor) -> None:
+        shape = check_activations(
+            "encoder_output", encoder_output, self.qkv_format, self.hidden_size
+        ).shape
+        axis = self.qkv_format.find("b")
+        if axis >= 0 and shape[axis] != hidden_states.shape[axis]:
+            raise ValueError(
+                f"encoder_output has a batch of {shape[axis]}; "
+                f"expected that of hidden_states, {hidden_states.shape[axis]}"
+            )
 
     def _project_input(
         self, hidden_states: torch.Tensor, **options: Interleaving

@@ -85,8 +85,6 @@ class BaseModule(ExtraStateModule):
         check_one_device(1, tp_group, False)
 
     def _add_weight(self, name: str, shape: tuple[int, ...], init: InitMethod | None) -> None:
-        if init is not None and not callable(init):
-            raise TypeError(f"init_method is {init!r}; expected a function that fills a tensor")
         data = torch.empty(shape, device=self._initial_device, dtype=self.params_dtype)
         self.register_parameter(name, torch.nn.Parameter(data))
         self._init_methods[name] = get_default_init_method() if init is None else init

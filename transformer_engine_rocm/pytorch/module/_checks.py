@@ -15,13 +15,15 @@ def check_floating_tensor(name: str, value: object) -> torch.Tensor:
     return value
 
 
-def check_activations(name: str, value: object, qkv_format: str, hidden_size: int) -> None:
-    shape = check_floating_tensor(name, value).shape
+def check_activations(name: str, value: object, qkv_format: str, hidden_size: int) -> torch.Tensor:
+    tensor = check_floating_tensor(name, value)
+    shape = tensor.shape
     if len(shape) != len(qkv_format) - 1 or shape[-1] != hidden_size:
         raise ValueError(
             f"{name} has shape {list(shape)}; expected "
             f"[{', '.join(qkv_format[:-2])}, {hidden_size}] for the {qkv_format} format"
         )
+    return tensor
 
 
 def check_input(name: str, value: torch.Tensor, trailing_shape: tuple[int, ...]) -> None:
@@ -46,3 +48,9 @@ def check_one_device(tp_size: int, tp_group: Any, sequence_parallel: bool | None
         tp_group=tp_group is not None and tp_group.size() > 1,
         sequence_parallel=bool(sequence_parallel),
     )
+
+
+def check_init_methods(**methods: object) -> None:
+    for name, method in methods.items():
+        if method is not None and not callable(method):
+            raise TypeError(f"{name} is {method!r}; expected a function that fills a tensor")

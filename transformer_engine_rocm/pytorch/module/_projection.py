@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from ..attention._checks import check_integer, check_option
 from ..utils import InitMethod
 from ._base import BaseModule, activation_dtype
-from ._checks import check_input, check_same_device
+from ._checks import check_init_methods, check_input, check_same_device
 
 ParametersSplit = Sequence[str] | Mapping[str, int] | None
 Outputs = torch.Tensor | tuple[torch.Tensor, ...]
@@ -31,7 +31,7 @@ class Interleaving(NamedTuple):
 def linear(inp: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if inp.dtype != weight.dtype and activation_dtype(inp) != activation_dtype(weight):
         raise TypeError(
-            f"the input has dtype {inp.dtype}; expected {weight.dtype}, the module's "
+            f"inp has dtype {inp.dtype}; expected {weight.dtype}, the module's "
             "params_dtype (or use torch.autocast)"
         )
     return F.linear(inp, weight, bias)
@@ -81,6 +81,7 @@ class ProjectingModule(BaseModule):
         check_integer("out_features", out_features, 1)
         if parallel_mode is not None:
             check_option("parallel_mode", parallel_mode, ("column", "row"))
+        check_init_methods(init_method=init_method)
         self.in_features = in_features
         self.out_features = out_features
         self.use_bias = bias

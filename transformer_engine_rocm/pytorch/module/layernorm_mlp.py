@@ -8,7 +8,7 @@ from ..attention._checks import check_integer, reject_unimplemented
 from ..utils import InitMethod
 from ._activations import activate, checked_params, is_gated
 from ._base import Device, RngTrackerGetter
-from ._checks import check_one_device
+from ._checks import check_init_methods, check_one_device
 from ._projection import Outputs, linear, pack_outputs, unapplied_bias
 from .normalization import NormalizingModule
 
@@ -65,6 +65,9 @@ class LayerNormMLP(NormalizingModule):
     ) -> None:
         check_integer("hidden_size", hidden_size, 1)
         check_integer("ffn_hidden_size", ffn_hidden_size, 1)
+        check_init_methods(
+            init_method=init_method, output_layer_init_method=output_layer_init_method
+        )
         check_one_device(tp_size, tp_group, sequence_parallel)
         reject_unimplemented(
             fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute

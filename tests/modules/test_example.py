@@ -1,0 +1,80 @@
+"""examples/train_lm.py."""
+
+import re
+import runpy
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from layer_harness import fused_backend
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "train_lm.py"
+SMALL = ["--width", "64", "--context", "64", "--batch", "8"]
+
+
+@pytest.fixture(scope="module")
+def example():
+    return SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+
+
+def train(example, *arguments):
+    return example.train(example.parse_arguments([*SMALL, *map(str, arguments)]))
+
+
+def test_learns_more_than_byte_frequencies(example, device, capsys):
+    losses = train(example, "--steps", 100, "--dropout", 0.05, "--device", device)
+    counts = example.read_text(None, 0).bincount()
+    entropy = torch.special.entr(counts / counts.sum()).sum().item()
+    assert statistics.fmean(losses[-10:]) < entropy - 0.5
+    family = fused_backend(device).removesuffix("2")
+    assert re.search(rf"forward +{family}.*\nbackward +{family}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
+def test_loss_follows_the_unfused_run(example, device, dtype, tolerance, capsys):
+    arguments = ["--steps", 25, "--lr", 2e-3, "--device", device, "--dtype", dtype]
+    fused = train(example, *arguments)
+    assert re.search(r"backward +(ck-v[23]|aotriton)", capsys.readouterr().out)
+    unfused = train(example, *arguments, "--backend", "unfused")
+    assert "backward  unfused" in capsys.readouterr().out
+    assert fused == pytest.approx(unfused, abs=tolerance)
+    assert fused[-1] < fused[0] - 1
+
+
+def test_log_has_plain_lines_when_not_on_a_terminal(tmp_path):
+    text = tmp_path / "shortest text.txt"
+    text.write_bytes(bytes(range(191, 256)))
+    command = [sys.executable, SCRIPT, *SMALL, "--steps", "3", "--text", text, "--device", "cpu"]
+    run = subprocess.run(command, capture_output=True, check=True)
+    assert b"\r" not in run.stdout + run.stderr
+    assert re.search(rb"\nstep 3/3  loss \d\.\d+  [\d,]+ tokens/s\n", run.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--text", "missing.txt"], "cannot read missing.txt: No such file"),
+        (["--text", "."], "cannot read .: Is a directory"),
+        (["--text", "loop"], "cannot read loop: "),
+        (["--text", "empty.txt"], "empty.txt is too short: it has 0 bytes"),
+        (["--text", "short.txt"], "it has 64 bytes, and --context 64 needs at least 65"),
+        (["--backend", "aotriton", "--device", "cpu"], "aotriton"),
+        (["--backend", "fastest"], "backend is 'fastest'; expected one of"),
+        (["--device", "cuda:99"], "--device cuda:99 is not here"),
+    ],
+)
+def test_mistakes_get_one_line(example, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.txt").touch()
+    Path("short.txt").write_text("x" * 64)
+    Path("loop").symlink_to("loop")
+    assert example.main([*SMALL, *arguments]) == 1
+    out, error = capsys.readouterr()
+    (line,) = error.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+    assert not out
