@@ -1,0 +1,106 @@
+"""Build an architecture's images: `python -m aotriton.compile --arch sm_90 --output DIR`."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import sys
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from aotriton import manifest
+from aotriton.compiler import CompiledImage, cached, compile_image
+from aotriton.image import Image
+from aotriton.kernels.params import VERSION
+from aotriton.signature import FIELDS, PARAMS_BYTES
+
+INDEX_NAME = "index.txt"
+
+
+def default_jobs() -> int:
+    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+
+
+def compile_all(images: Sequence[Image], jobs: int) -> list[CompiledImage]:
+    done = {image: found for image in images if (found := cached(image))}
+    # The widest heads take longest, so they start first.
+    missing = sorted(set(images) - set(done), key=lambda image: (-image.head_dim_qk, image.name))
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for count, result in enumerate(pool.map(compile_image, missing), 1):
+            done[result.image] = result
+            if count % 20 == 0:
+                print(f"compiled {count} of {len(missing)} images", file=sys.stderr, flush=True)
+    return [done[image] for image in images]
+
+
+def _file_name(image: Image) -> str:
+    return image.name + (".hsaco" if image.is_amd else ".cubin")
+
+
+def _index_line(compiled: CompiledImage) -> str:
+    image, facts = compiled.image, compiled.facts
+    fields = {
+        "file": _file_name(image),
+        "bytes": len(compiled.code),
+        "crc32": zlib.crc32(compiled.code),
+        "kernel": image.kernel,
+        "dtype": image.dtype,
+        "head_dim_qk": image.head_dim_qk,
+        "head_dim_v": image.head_dim_v,
+        "always": image.always,
+        "optional": image.optional,
+        "own_rows": image.tiling.own_rows,
+        "streamed_rows": image.tiling.streamed_rows,
+        "threads": facts.threads,
+        "shared_bytes": facts.shared_bytes,
+        "registers": facts.registers,
+        "spilled_bytes": facts.spilled_bytes,
+        "tensor_maps": ",".join(facts.tensor_maps),
+    }
+    return "image " + " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+def write_library(images: Sequence[CompiledImage], folder: Path) -> None:
+    """The images and their index, as `launcher/image_library.cpp` reads them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in (*folder.glob("*.cubin"), *folder.glob("*.hsaco")):
+        stale.unlink()
+    for compiled in images:
+        (folder / _file_name(compiled.image)).write_bytes(compiled.code)
+    offsets = ",".join(str(field.offset) for field in FIELDS)
+    header = f"params version={VERSION} bytes={PARAMS_BYTES} images={len(images)} offsets={offsets}"
+    (folder / INDEX_NAME).write_text("\n".join([header, *map(_index_line, images)]) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", required=True, choices=manifest.ARCHITECTURES)
+    parser.add_argument("--output", required=True, type=Path, help="gets a folder named ARCH")
+    parser.add_argument("--natural-exp", action="store_true", help="exp for exp2, for debugging")
+    parser.add_argument("--jobs", type=int, default=default_jobs())
+    parser.add_argument("--report", action="store_true", help="list each image's resources")
+    args = parser.parse_args()
+
+    wanted = [replace(image, natural_exp=args.natural_exp) for image in manifest.images(args.arch)]
+    images = compile_all(wanted, args.jobs)
+    if args.report:
+        print(f"{'image':40} {'registers':>9} {'spilled':>8} {'shared':>7}")
+        for compiled in images:
+            facts = compiled.facts
+            resources = f"{facts.registers:9} {facts.spilled_bytes:8} {facts.shared_bytes:7}"
+            print(f"{compiled.image.name:40} {resources}")
+    limit = manifest.SHARED_BYTES[args.arch]
+    too_large = [each.image.name for each in images if each.facts.shared_bytes > limit]
+    if too_large:
+        sys.exit(f"over {args.arch}'s {limit} bytes of shared memory: {', '.join(too_large)}")
+    write_library(images, args.output / args.arch)
+    spilling = sum(compiled.facts.spilled_bytes > 0 for compiled in images)
+    print(f"{args.arch}: {len(images)} images, of which {spilling} spill registers")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What one image is compiled for: the constant that every kernel is specialised on."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Feature(enum.IntFlag):
+    """What a call can need from an image. `launcher/params.h` has the same bits."""
+
+    NONE = 0
+    SEQUENCES = 1 << 0  # padded or packed
+    HOLES = 1 << 1  # hidden tokens inside a sequence
+    DROPOUT = 1 << 2
+    EARLY_SCALE = 1 << 3  # the scale cannot wait for the exponent: see `scores.scores_of`
+    PRE_SCALE_BIAS = 1 << 4
+    POST_SCALE_BIAS = 1 << 5
+    ALIBI = 1 << 6
+    SOFTCAP = 1 << 7
+    MASK = 1 << 8
+    NO_TENSOR_MAPS = 1 << 9  # an operand is empty or repeats its rows
+    UNALIGNED = 1 << 10  # rows are not whole 16-byte vectors, or are too far apart for 32 bits
+    UNALIGNED_BIAS = 1 << 11
+    EXACT_FP32 = 1 << 12
+
+
+def panel_width(head_dim: int) -> int:
+    """Triton's blocks are powers of two, so a head of 192 is held as three panels of 64.
+
+    The widest heads are split too, so that their panels can take turns in shared memory.
+    """
+    return head_dim & -head_dim if head_dim <= 256 else 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The choices that tuning makes."""
+
+    own_rows: int  # of the tile that a program owns
+    streamed_rows: int  # of each tile that it visits
+    warps: int
+    stages: int
+    max_registers: int | None = None  # NVIDIA only: a cap that lets more programs share an SM
+    two_sweeps: bool = False  # bwd_dkdv sums dV and then dK, which halves its accumulators
+
+
+@dataclass(frozen=True)
+class Image:
+    architecture: str
+    kernel: str
+    variant: str
+    dtype: str
+    head_dim_qk: int
+    head_dim_v: int
+    always: int  # Feature bits that are compiled in unconditionally
+    optional: int  # those behind a run-time switch
+    tiling: Tiling
+    natural_exp: bool = False
+
+    @property
+    def name(self) -> str:
+        heads = f"_d{self.head_dim_qk}" if self.head_dim_qk else ""
+        heads += f"v{self.head_dim_v}" if self.head_dim_v != self.head_dim_qk else ""
+        return f"{self.kernel}_{self.variant}_{self.dtype}{heads}"
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def tensor_maps(self) -> bool:
+        return not self.optional & Feature.NO_TENSOR_MAPS
+
+    @property
+    def aligned(self) -> bool:
+        return not self.optional & Feature.UNALIGNED
+
+    @property
+    def aligned_bias(self) -> bool:
+        return not self.optional & Feature.UNALIGNED_BIAS
+
+    @property
+    def precision(self) -> str | None:
+        if self.dtype != "fp32":
+            return None
+        return "ieee" if self.optional & Feature.EXACT_FP32 else "tf32"

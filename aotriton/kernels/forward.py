@@ -1,0 +1,64 @@
+"""The forward pass: a tile of queries takes in the keys that it sees."""
+
+import triton
+import triton.language as tl
+
+from aotriton.kernels.band import hide_outside, keys_seen_by
+from aotriton.kernels.dropout import kept_pairs, random_stream
+from aotriton.kernels.features import DROPOUT, uses
+from aotriton.kernels.panels import (
+    add_weighted_rows,
+    column_addresses,
+    load_block,
+    scale_block,
+    store_block,
+    zero_block,
+)
+from aotriton.kernels.params import Params, TensorMaps, present
+from aotriton.kernels.schedule import claim_work
+from aotriton.kernels.scores import scores_of
+from aotriton.kernels.sequences import tile_at
+from aotriton.kernels.softmax import Running, before_any_key, finish, sink_of, take_in
+
+
+@triton.jit
+def attn_fwd(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
+    QUERIES: tl.constexpr = IMAGE.tiling.own_rows
+    KEYS: tl.constexpr = IMAGE.tiling.streamed_rows
+    head, queries, key_span, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
+    if is_idle:
+        return
+    kv_head = head // p.heads_per_kv
+    batch_and_head = queries.span.batch * p.heads + head
+    band = keys_seen_by(p, queries, key_span, IMAGE)
+    stream = random_stream(p)
+
+    q = load_block(p.q, maps.q, queries, head, IMAGE.head_dim_qk, IMAGE)
+    out = zero_block(IMAGE.head_dim_v, IMAGE)
+    running = before_any_key(QUERIES)
+    for start in tl.range(band.begin, band.end, KEYS, num_stages=IMAGE.tiling.stages):
+        keys = tile_at(p, p.keys, key_span, start, KEYS, IMAGE)
+        k = load_block(p.k, maps.k, keys, kv_head, IMAGE.head_dim_qk, IMAGE)
+        scores, _ = scores_of(p, q, k, queries, keys, head, False, IMAGE)
+        scores = hide_outside(band, scores, queries, keys, IMAGE)
+        running, weights, decay = take_in(p, running, scores, IMAGE)
+        if uses(p.features, DROPOUT, IMAGE):
+            kept = kept_pairs(p, stream, batch_and_head, queries.start, start, QUERIES, KEYS)
+            weights = tl.where(kept, weights, 0.0)
+        v = load_block(p.v, maps.v, keys, kv_head, IMAGE.head_dim_v, IMAGE)
+        out = add_weighted_rows(scale_block(out, decay[:, None]), weights, v, IMAGE)
+
+    running = Running(
+        tl.where(queries.is_token, running.peak, float("-inf")),
+        tl.where(queries.is_token, running.total, 0.0),
+    )
+    normaliser, lse, residual = finish(p, running, sink_of(p, head))
+    out = scale_block(out, (normaliser * p.dropout_rescale)[:, None])
+    store_block(p.out, queries, head, out, IMAGE)
+    owned = queries.rows < queries.span.extent
+    tl.store(column_addresses(p.lse, queries, head), lse, mask=owned)
+    if present(p.lse_residual.data):
+        tl.store(column_addresses(p.lse_residual, queries, head), residual, mask=owned)
+    if present(p.row_max.data):
+        row_max = running.peak * p.late_scale
+        tl.store(column_addresses(p.row_max, queries, head), row_max, mask=owned)

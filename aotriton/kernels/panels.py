@@ -1,0 +1,118 @@
+"""Loads, stores and products of operand tiles, each held as a tuple of column panels."""
+
+import triton
+import triton.language as tl
+
+from aotriton.image import panel_width
+from aotriton.kernels.params import Column, Matrix
+from aotriton.kernels.sequences import Tile
+
+Block = tl.tuple  # of [rows, panel width] tensors
+_panel_width = triton.constexpr_function(panel_width)
+
+
+@triton.jit
+def panel_addresses(
+    matrix: Matrix, tile: Tile, head: tl.tensor, channels: tl.tensor, IMAGE: tl.constexpr
+) -> tl.tensor:
+    corner = matrix.data + tile.span.batch * matrix.batch_stride + head * matrix.head_stride
+    corner += (tile.span.origin + tile.start) * matrix.row_stride
+    # Offsets inside a tile take half the registers where the launcher has checked that they fit.
+    row_stride = matrix.row_stride.to(tl.int32) if IMAGE.aligned else matrix.row_stride
+    return corner + (tl.arange(0, tile.rows.shape[0])[:, None] * row_stride + channels[None, :])
+
+
+@triton.jit
+def load_panel(
+    matrix: Matrix, tile: Tile, head: tl.tensor, channels: tl.tensor, IMAGE: tl.constexpr
+) -> tl.tensor:
+    """Rows that are no token read as zeros, so that a NaN in padding reaches no product."""
+    wanted = tile.is_token[:, None] & (channels < matrix.channels)[None, :]
+    return tl.load(panel_addresses(matrix, tile, head, channels, IMAGE), mask=wanted, other=0.0)
+
+
+@triton.jit
+def _as_operand(values: tl.tensor, IMAGE: tl.constexpr) -> tl.tensor:
+    """Rounds to TF32 where that is the precision: the matrix units would truncate."""
+    if IMAGE.precision == "tf32":
+        bits = (values.to(tl.int32, bitcast=True) + 0x1000) & ~0x1FFF
+        values = tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+    return values
+
+
+@triton.jit
+def load_block(
+    matrix: Matrix,
+    tensor_map: tl.tensor_descriptor,
+    tile: Tile,
+    head: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    IMAGE: tl.constexpr,
+) -> Block:
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM)
+    block: Block = ()
+    for first_channel in tl.static_range(0, HEAD_DIM, WIDTH):
+        if IMAGE.tensor_maps:
+            panel = tensor_map.load([tile.span.batch, head, tile.start, first_channel])
+            panel = panel.reshape(tile.rows.shape[0], WIDTH)
+        else:
+            channels = first_channel + tl.arange(0, WIDTH)
+            panel = load_panel(matrix, tile, head, channels, IMAGE)
+        block += (_as_operand(panel, IMAGE),)
+    return block
+
+
+@triton.jit
+def store_block(
+    matrix: Matrix, tile: Tile, head: tl.tensor, block: Block, IMAGE: tl.constexpr
+) -> None:
+    """Rows that the sequence owns but that are no token get zeros."""
+    WIDTH: tl.constexpr = block[0].shape[1]
+    for i in tl.static_range(len(block)):
+        channels = i * WIDTH + tl.arange(0, WIDTH)
+        panel = tl.where(tile.is_token[:, None], block[i], 0.0).to(matrix.data.dtype.element_ty)
+        owned = (tile.rows < tile.span.extent)[:, None] & (channels < matrix.channels)[None, :]
+        tl.store(panel_addresses(matrix, tile, head, channels, IMAGE), panel, mask=owned)
+
+
+@triton.jit
+def column_addresses(column: Column, tile: Tile, head: tl.tensor) -> tl.tensor:
+    top = column.data + tile.span.batch * column.batch_stride + head * column.head_stride
+    return top + (tile.span.origin + tile.rows) * column.row_stride
+
+
+@triton.jit
+def zero_block(HEAD_DIM: tl.constexpr, IMAGE: tl.constexpr) -> Block:
+    ROWS: tl.constexpr = IMAGE.tiling.own_rows
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM)
+    block: Block = ()
+    for _ in tl.static_range(0, HEAD_DIM, WIDTH):
+        block += (tl.zeros((ROWS, WIDTH), tl.float32),)
+    return block
+
+
+@triton.jit
+def scale_block(block: Block, factor: tl.tensor) -> Block:
+    scaled: Block = ()
+    for i in tl.static_range(len(block)):
+        scaled += (block[i] * factor,)
+    return scaled
+
+
+@triton.jit
+def row_products(left: Block, right: Block, IMAGE: tl.constexpr) -> tl.tensor:
+    """left @ right.T"""
+    products = tl.dot(left[0], right[0].T, input_precision=IMAGE.precision)
+    for i in tl.static_range(1, len(left)):
+        products = tl.dot(left[i], right[i].T, products, input_precision=IMAGE.precision)
+    return products
+
+
+@triton.jit
+def add_weighted_rows(total: Block, weights: tl.tensor, block: Block, IMAGE: tl.constexpr) -> Block:
+    """total + weights @ block"""
+    weights = _as_operand(weights.to(block[0].dtype), IMAGE)
+    updated: Block = ()
+    for i in tl.static_range(len(total)):
+        updated += (tl.dot(weights, block[i], total[i], input_precision=IMAGE.precision),)
+    return updated

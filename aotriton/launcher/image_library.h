@@ -1,0 +1,91 @@
+// The prebuilt images of one architecture, as compile.py wrote them.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <filesystem>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "params.h"
+#include "runtime/gpu_runtime.h"
+
+namespace te_rocm::triton {
+
+// Why the backend cannot run a call.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Kernel {
+  kDescribeSequences,
+  kForward,
+  kPreprocess,
+  kDkDv,
+  kDq,
+  kDbias,
+  kDsink,
+  kDropoutMask
+};
+
+// In the order of Kernel.
+inline constexpr std::array kKernelNames = {"describe_sequences", "attn_fwd",    "bwd_preprocess",
+                                            "bwd_dkdv",           "bwd_dq",      "bwd_dbias",
+                                            "bwd_dsink",          "dropout_mask"};
+
+struct TensorMapBox {
+  Matrix Params::* operand;
+  uint32_t rows, channels;
+  int swizzle_bytes;
+};
+
+struct ImageEntry {
+  std::filesystem::path file;
+  std::string name;
+  int64_t bytes, crc32;
+  Kernel kernel;
+  std::string dtype;
+  int64_t head_dim_qk, head_dim_v;  // 0 for any
+  uint32_t always, optional;
+  int64_t own_rows, streamed_rows;
+  int threads, shared_bytes;
+  std::vector<TensorMapBox> tensor_maps;
+};
+
+class Image : public ImageEntry {
+ public:
+  explicit Image(ImageEntry entry);
+
+  bool serves(const Problem& problem, uint32_t features) const;
+  // Reads and checks the file on first use. Throws a Refusal that names a damaged one.
+  const std::string& code() const;
+  void* function(int device) const;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::string code_;
+  mutable std::vector<void*> functions_;  // by device
+};
+
+class ImageLibrary {
+ public:
+  // Throws a Refusal if there is none for the device, or its index is damaged.
+  static const ImageLibrary& for_device(int device);
+
+  explicit ImageLibrary(const std::filesystem::path& index);
+
+  // The first image that serves the call, checked. Throws a Refusal if none does.
+  const Image& find(Kernel kernel, const Problem& problem, uint32_t features) const;
+
+  // Where each of a kernel's scalar arguments lies in Params.
+  const std::vector<size_t>& argument_offsets() const { return argument_offsets_; }
+
+ private:
+  std::filesystem::path index_;
+  std::vector<size_t> argument_offsets_;
+  std::array<std::deque<Image>, kKernelNames.size()> images_;
+};
+
+}  // namespace te_rocm::triton

@@ -1,0 +1,187 @@
+#include "launch_list.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace te_rocm::triton {
+namespace {
+
+// A wave has about this many programs: enough to even out causal tiles over the whole GPU, and
+// few enough that its heads' operands stay in the L2 cache.
+constexpr int64_t kProgramsPerWave = 512;
+
+// Triton passes a tensor map with its sizes and strides, outermost axis first.
+struct TensorMapArgument {
+  TensorMap map;
+  std::array<int32_t, TensorMapShape::kRank> sizes;
+  std::array<int64_t, TensorMapShape::kRank> strides;
+};
+
+TensorMapArgument encode(const Problem& problem, const Params& params, const TensorMapBox& box) {
+  const Matrix& matrix = params.*box.operand;
+  const bool of_keys = box.operand == &Params::k || box.operand == &Params::v;
+  const int32_t heads = of_keys ? problem.kv_heads : problem.heads;
+  TensorMapArgument argument{
+      {},
+      {params.batch, heads, (of_keys ? params.keys : params.queries).rows, matrix.channels},
+      {matrix.batch_stride, matrix.head_stride, matrix.row_stride, 1}};
+  TensorMapShape shape{problem.dtype,    matrix.data, {}, {}, {box.channels, box.rows, 1, 1},
+                       box.swizzle_bytes};
+  std::ranges::reverse_copy(argument.sizes, shape.sizes.begin());
+  for (size_t axis = 0; axis < shape.byte_strides.size(); ++axis) {
+    // An axis of one entry has stride 0 here, but a tensor map wants a real one.
+    const int64_t stride = argument.strides[2 - axis];
+    shape.byte_strides[axis] = (stride ? stride : matrix.channels) * element_bytes(problem.dtype);
+  }
+  argument.map = gpu_runtime()->encode_tensor_map(problem.device_index, shape);
+  return argument;
+}
+
+}  // namespace
+
+LaunchList::LaunchList(const Problem& problem, Pass pass)
+    : problem_(problem),
+      library_(ImageLibrary::for_device(problem.device_index)),
+      params_(params_of(problem, pass)),
+      possible_holes_(problem.queries.padding_mask || problem.keys.padding_mask ? uint32_t{kHoles}
+                                                                                : 0) {}
+
+LaunchList LaunchList::for_pass(const Problem& problem, Pass pass) {
+  LaunchList list(problem, pass);
+  if (list.params_.features & kSequences) {
+    list.add({&list.find(Kernel::kDescribeSequences), problem.batch + 1});
+  }
+  if (pass == NVTE_ATTN_FORWARD) {
+    list.add_attention(Kernel::kForward);
+  } else {
+    list.add_backward();
+  }
+  return list;
+}
+
+LaunchList LaunchList::for_dropout_mask(const Problem& problem, uint8_t* keep) {
+  LaunchList list(problem, NVTE_ATTN_FORWARD);
+  list.params_.dropout_mask = keep;
+  const Image& image = list.find(Kernel::kDropoutMask);
+  const int32_t tiles = ceil_div(list.params_.query_extent, image.own_rows);
+  list.add({&image, problem.batch * problem.heads * tiles, tiles});
+  return list;
+}
+
+const Image& LaunchList::find(Kernel kernel, uint32_t extra_features) const {
+  return library_.find(kernel, problem_, params_.features | extra_features);
+}
+
+void LaunchList::add(const Step& step) {
+  // CUDA counts a grid's blocks in 31 bits, and HIP its threads in 32.
+  const bool is_amd = gpu_runtime()->info(problem_.device_index).architecture.starts_with("gfx");
+  const int64_t limit = is_amd ? std::numeric_limits<uint32_t>::max() / step.image->threads
+                               : std::numeric_limits<int32_t>::max();
+  if (step.blocks > limit) {
+    throw Refusal(step.image->name + " would need " + std::to_string(step.blocks) +
+                  " blocks, and a launch takes at most " + std::to_string(limit) +
+                  "; split the batch");
+  }
+  steps_.push_back(step);
+}
+
+// The grid that claim_work in kernels/schedule.py expects.
+void LaunchList::add_tiled(const Image& image, int32_t skip_with_holes) {
+  const bool owns_keys = image.kernel == Kernel::kDkDv;
+  const Sequences& own = owns_keys ? problem_.keys : problem_.queries;
+  const int64_t heads =
+      (owns_keys ? problem_.kv_heads : problem_.heads) * (own.packed ? 1 : problem_.batch);
+  const int64_t tiles = own.packed && own.rows > 0 ? own.rows / image.own_rows + problem_.batch + 1
+                                                   : ceil_div(own.rows, image.own_rows);
+  const int64_t heads_per_wave = round_up(ceil_div(kProgramsPerWave, std::max<int64_t>(tiles, 1)),
+                                          owns_keys ? 1 : params_.heads_per_kv);
+  add({&image, heads * tiles, static_cast<int32_t>(tiles), static_cast<int32_t>(heads_per_wave),
+       skip_with_holes});
+}
+
+// Only the device knows whether a padding mask has holes. So a fast image takes the sequences that
+// have none, and a general one the rest.
+void LaunchList::add_attention(Kernel kernel) {
+  const Image& image = find(kernel);
+  if (!possible_holes_ || image.optional & kHoles) return add_tiled(image, -1);
+  add_tiled(image, 1);
+  add_tiled(find(kernel, kHoles), 0);
+}
+
+void LaunchList::add_backward() {
+  add_tiled(find(Kernel::kPreprocess, possible_holes_), -1);
+  // With no gradient at all this is only a question, and is answered for the usual ones.
+  const bool is_question = !params_.q.data && !params_.k.data;
+  if (params_.d_k.data || params_.d_v.data || is_question) add_attention(Kernel::kDkDv);
+  if (params_.d_q.data || is_question) add_attention(Kernel::kDq);
+  if (params_.d_bias.data) {
+    const Image& image = find(Kernel::kDbias, possible_holes_);
+    const BiasShape& shape = params_.bias_shape;
+    add({&image, int64_t{shape.batch} * shape.heads * ceil_div(shape.queries, image.own_rows) *
+                     ceil_div(shape.keys, image.streamed_rows)});
+  }
+  if (params_.d_sinks) add({&find(Kernel::kDsink), problem_.heads});
+}
+
+std::string LaunchList::kernel_names() const {
+  std::string names;
+  for (const Step& step : steps_) {
+    const bool is_main = step.image->head_dim_qk > 0 && step.skip_with_holes != 0;
+    if (is_main) names.append(names.empty() ? "" : "+").append(step.image->name);
+  }
+  return names.empty() ? steps_.back().image->name : names;
+}
+
+size_t LaunchList::statistics_bytes() const {
+  return problem_.heads * params_.statistics.head_stride * kStatisticsRecordBytes;
+}
+
+size_t LaunchList::span_table_bytes() const {
+  return params_.features & kSequences ? (problem_.batch + 1) * kSpanBytes : 0;
+}
+
+size_t LaunchList::workspace_bytes() const { return statistics_bytes() + 2 * span_table_bytes(); }
+
+void LaunchList::run(void* workspace, void* stream) {
+  if (auto* bytes = static_cast<std::byte*>(workspace)) {
+    params_.statistics.records = bytes;
+    params_.queries.spans = bytes + statistics_bytes();
+    params_.keys.spans = bytes + statistics_bytes() + span_table_bytes();
+  }
+  for (const Step& step : steps_) {
+    if (step.blocks > 0) launch(step, stream);
+  }
+}
+
+void LaunchList::launch(const Step& step, void* stream) {
+  const Image& image = *step.image;
+  params_.tiles = step.tiles;
+  params_.heads_per_wave = step.heads_per_wave;
+  params_.skip_with_holes = step.skip_with_holes;
+
+  std::vector<TensorMapArgument> maps;
+  maps.reserve(image.tensor_maps.size());
+  std::vector<void*> arguments;
+  arguments.reserve(library_.argument_offsets().size() +
+                    image.tensor_maps.size() * (1 + 2 * TensorMapShape::kRank) + 2);
+  for (const size_t offset : library_.argument_offsets()) {
+    arguments.push_back(reinterpret_cast<std::byte*>(&params_) + offset);
+  }
+  for (const TensorMapBox& box : image.tensor_maps) {
+    TensorMapArgument& map = maps.emplace_back(encode(problem_, params_, box));
+    arguments.push_back(&map.map);
+    for (int32_t& size : map.sizes) arguments.push_back(&size);
+    for (int64_t& stride : map.strides) arguments.push_back(&stride);
+  }
+  // Triton appends two scratch pointers, which these kernels leave unused.
+  void* no_scratch = nullptr;
+  arguments.insert(arguments.end(), 2, &no_scratch);
+
+  const int device = problem_.device_index;
+  gpu_runtime()->launch(
+      device,
+      {image.function(device), step.blocks, image.threads, image.shared_bytes, arguments.data()},
+      stream);
+}
+
+}  // namespace te_rocm::triton

@@ -1,0 +1,47 @@
+// The launches that make up one pass.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "image_library.h"
+
+namespace te_rocm::triton {
+
+class LaunchList {
+ public:
+  // These throw a Refusal where an image is missing or a grid would be too large.
+  static LaunchList for_pass(const Problem& problem, Pass pass);
+  static LaunchList for_dropout_mask(const Problem& problem, uint8_t* keep);
+
+  // The images that do the pass's main work.
+  std::string kernel_names() const;
+  size_t workspace_bytes() const;
+  void run(void* workspace, void* stream);
+
+ private:
+  struct Step {
+    const Image* image;
+    int64_t blocks;
+    int32_t tiles = 0, heads_per_wave = 0, skip_with_holes = -1;
+  };
+
+  LaunchList(const Problem& problem, Pass pass);
+
+  const Image& find(Kernel kernel, uint32_t extra_features = 0) const;
+  void add(const Step& step);
+  void add_tiled(const Image& image, int32_t skip_with_holes);
+  void add_attention(Kernel kernel);
+  void add_backward();
+  size_t statistics_bytes() const;
+  size_t span_table_bytes() const;
+  void launch(const Step& step, void* stream);
+
+  const Problem& problem_;
+  const ImageLibrary& library_;
+  Params params_;
+  uint32_t possible_holes_;  // kHoles if a padding mask could have some
+  std::vector<Step> steps_;
+};
+
+}  // namespace te_rocm::triton

@@ -1,0 +1,110 @@
+"""Which images an architecture gets. The launcher takes the first listed one that fits a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aotriton.image import Feature, Image, Tiling
+from aotriton.tuning import TuningTable
+
+SHARED_BYTES = {
+    "sm_80": 163 * 1024,
+    "sm_90": 227 * 1024,
+    "gfx90a": 64 * 1024,
+    "gfx942": 64 * 1024,
+    "gfx950": 160 * 1024,
+    "gfx1100": 64 * 1024,
+    "gfx1201": 64 * 1024,
+}
+ARCHITECTURES = tuple(SHARED_BYTES)
+ATTENTION_KERNELS = ("attn_fwd", "bwd_dkdv", "bwd_dq")
+
+_HALF = ("bf16", "fp16")
+_EVERYTHING = ~Feature.NONE
+_ALIGNED = _EVERYTHING & ~Feature.UNALIGNED
+_PLAIN = Feature.SEQUENCES | Feature.NO_TENSOR_MAPS | Feature.UNALIGNED_BIAS
+_COMMON_HEADS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+
+
+def _square(*head_dims: int) -> tuple[tuple[int, int], ...]:
+    return tuple((size, size) for size in head_dims)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    dtypes: tuple[str, ...]
+    head_dims: tuple[tuple[int, int], ...]
+    optional: Feature
+    always: Feature = Feature.NONE
+    architectures: tuple[str, ...] = ARCHITECTURES
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        takes_bias = (self.always | self.optional) & Feature.POST_SCALE_BIAS
+        return (*ATTENTION_KERNELS, "bwd_dbias") if takes_bias else ATTENTION_KERNELS
+
+
+VARIANTS = (
+    Variant("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, architectures=("sm_90",)),
+    Variant("plain", _HALF, _COMMON_HEADS, _PLAIN),
+    Variant("dropout", _HALF, _square(64, 128), _PLAIN, always=Feature.DROPOUT),
+    Variant(
+        "bias",
+        _HALF,
+        _square(64, 128),
+        _PLAIN & ~Feature.UNALIGNED_BIAS,
+        always=Feature.POST_SCALE_BIAS | Feature.EARLY_SCALE,
+    ),
+    Variant(
+        "scored",
+        _HALF,
+        _square(64, 128, 256),
+        _PLAIN | Feature.ALIBI | Feature.SOFTCAP,
+        always=Feature.EARLY_SCALE,
+    ),
+    Variant("featured", _HALF, _square(64, 128, 256), _ALIGNED),
+    Variant(
+        "tf32",
+        ("fp32",),
+        _square(64, 128),
+        _ALIGNED & ~Feature.EXACT_FP32,
+        architectures=("sm_80", "sm_90", "gfx942"),
+    ),
+    Variant("general", _HALF, _square(128, 512), _EVERYTHING),
+    Variant("general", ("fp32",), _square(64, 128, 256, 512), _EVERYTHING),
+)
+
+
+def attention_images(architecture: str, table: TuningTable) -> Iterator[Image]:
+    for variant in VARIANTS:
+        if architecture not in variant.architectures:
+            continue
+        for dtype in variant.dtypes:
+            for qk, v in variant.head_dims:
+                for kernel in variant.kernels:
+                    tiling = table.tiling(kernel, variant.name, dtype, qk)
+                    switches = int(variant.always), int(variant.optional)
+                    yield Image(architecture, kernel, variant.name, dtype, qk, v, *switches, tiling)
+
+
+def helper_images(architecture: str) -> Iterator[Image]:
+    """Kernels that are bound by memory or by their launch, so one tiling serves every GPU."""
+
+    def helper(kernel: str, variant: str, dtype: str, optional: Feature, tiling: Tiling) -> Image:
+        return Image(architecture, kernel, variant, dtype, 0, 0, 0, int(optional), tiling)
+
+    rows_by_channels = Tiling(64, 64, warps=4, stages=1)
+    for dtype in _HALF:
+        yield helper("bwd_preprocess", "aligned", dtype, _ALIGNED, rows_by_channels)
+    for dtype in (*_HALF, "fp32"):
+        yield helper("bwd_preprocess", "general", dtype, _EVERYTHING, rows_by_channels)
+    yield helper("describe_sequences", "general", "any", _EVERYTHING, Tiling(1, 1024, 4, 1))
+    yield helper("bwd_dsink", "general", "any", _EVERYTHING, Tiling(1, 2048, 8, 1))
+    yield helper("dropout_mask", "general", "any", _EVERYTHING, Tiling(32, 64, 4, 1))
+
+
+def images(architecture: str) -> list[Image]:
+    table = TuningTable.for_architecture(architecture)
+    return [*attention_images(architecture, table), *helper_images(architecture)]

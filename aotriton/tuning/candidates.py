@@ -1,0 +1,59 @@
+"""The tilings worth measuring for an image: those whose registers and shared memory could fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from aotriton.image import Image, Tiling
+from aotriton.manifest import SHARED_BYTES
+from aotriton.tuning import element_bits
+
+_REGISTERS = 255
+_BOOKKEEPING_REGISTERS = 40
+
+
+def _registers(image: Image, tiling: Tiling) -> float:
+    """For each thread: the accumulators, and the score tiles that are alive together."""
+    qk, v = image.head_dim_qk, image.head_dim_v
+    summed = {
+        "attn_fwd": v,
+        "bwd_dkdv": qk if tiling.two_sweeps else qk + v,
+        "bwd_dq": qk,
+        "bwd_dbias": tiling.streamed_rows,
+    }[image.kernel]
+    score_tiles = 1.25 if image.kernel == "attn_fwd" else 2
+    threads = tiling.warps * (64 if image.architecture.startswith("gfx9") else 32)
+    values = tiling.own_rows * (summed + score_tiles * tiling.streamed_rows)
+    return values / threads + _BOOKKEEPING_REGISTERS
+
+
+def _shared_bytes(image: Image, tiling: Tiling) -> int:
+    both = image.head_dim_qk + image.head_dim_v
+    owned = tiling.own_rows * (image.head_dim_qk if image.kernel == "attn_fwd" else both)
+    return (owned + tiling.stages * tiling.streamed_rows * both) * element_bits(image.dtype) // 8
+
+
+def _register_caps(image: Image, tiling: Tiling) -> Iterator[int | None]:
+    """No cap, and each one that would let another program share a multiprocessor."""
+    yield None
+    for programs in (2, 3, 4):
+        cap = 65536 // (programs * tiling.warps * 32) // 8 * 8
+        has_room = programs * _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]
+        if not image.is_amd and has_room and _registers(image, tiling) - 8 <= cap < _REGISTERS:
+            yield cap
+
+
+def candidates(image: Image) -> Iterator[Tiling]:
+    is_dkdv = image.kernel == "bwd_dkdv"
+    shapes = [(64, 4), (128, 8), (128, 4)] + [(64, 8)] * (is_dkdv and image.head_dim_qk > 128)
+    stages = (1,) if image.kernel == "bwd_dbias" else (1, 2) if image.is_amd else (2, 3)
+    sweeps = (False, True) if is_dkdv and image.head_dim_qk > 128 else (False,)
+    for (own, warps), streamed, depth, two_sweeps in product(shapes, (32, 64, 128), stages, sweeps):
+        tiling = Tiling(own, streamed, warps, depth, None, two_sweeps)
+        if (
+            _registers(image, tiling) <= _REGISTERS + 16
+            and _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]
+        ):
+            for cap in _register_caps(image, tiling):
+                yield Tiling(own, streamed, warps, depth, cap, two_sweeps)

@@ -1,0 +1,91 @@
+"""Runs one kernel of an image through the installed package, to time it and check its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+
+import transformer_engine_rocm.pytorch as te
+from aotriton.image import Feature, Image
+
+_DIFFERENTIATED = {"attn_fwd": "", "bwd_dkdv": "kv", "bwd_dq": "q", "bwd_dbias": "b"}
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    mask: str
+
+
+# Long causal calls and short full ones favour different tiles, so a tiling must suit both.
+SHAPES = (Shape(2, 6144, 16, 8, "causal"), Shape(16, 1024, 16, 16, "no_mask"))
+
+
+class Trial:
+    def __init__(self, image: Image, shape: Shape) -> None:
+        dtype = torch.float32 if image.dtype == "fp32" else torch.bfloat16
+
+        def random(*size: int) -> torch.Tensor:
+            return torch.randn(size, dtype=dtype, device="cuda")
+
+        tokens = shape.batch, shape.length
+        tensors = {
+            "q": random(*tokens, shape.heads, image.head_dim_qk),
+            "k": random(*tokens, shape.kv_heads, image.head_dim_qk),
+            "v": random(*tokens, shape.kv_heads, image.head_dim_v),
+        }
+        options: dict[str, Any] = {"qkv_format": "bshd", "attn_mask_type": shape.mask}
+        if image.variant == "plain":
+            offsets = torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.length
+            options |= {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
+            options["attn_mask_type"] = "padding_causal" if shape.mask == "causal" else "padding"
+        if image.variant in ("dropout", "featured"):
+            options |= {"attention_dropout": 0.1, "rng_state": torch.tensor([1, 2], device="cuda")}
+        if (image.always | image.optional) & Feature.POST_SCALE_BIAS:
+            tensors["b"] = random(1, shape.heads, shape.length, shape.length)
+            options |= {
+                "core_attention_bias_type": "post_scale_bias",
+                "core_attention_bias": tensors["b"],
+            }
+        if image.variant == "scored":
+            options["softcap"] = 50.0
+
+        self._image = image
+        self._operands, self._options = [tensors[name] for name in "qkv"], options
+        self._inputs = [tensors[name].requires_grad_() for name in _DIFFERENTIATED[image.kernel]]
+        self._out = self._forward()
+        self._d_out = torch.randn_like(self._out)
+
+    def _forward(self) -> torch.Tensor:
+        out = te.attention(*self._operands, backend="aotriton", **self._options)
+        assert isinstance(out, torch.Tensor)
+        return out
+
+    def _run(self) -> Sequence[torch.Tensor]:
+        if not self._inputs:
+            return (self._forward(),)
+        return torch.autograd.grad(self._out, self._inputs, self._d_out, retain_graph=True)
+
+    def results(self) -> Sequence[torch.Tensor]:
+        with te.record_attention() as calls:
+            results = self._run()
+        if self._image.name not in calls[-1].kernel.split("+"):
+            raise RuntimeError(f"{calls[-1].kernel} ran in place of {self._image.name}")
+        return results
+
+    def milliseconds(self) -> float:
+        events = [torch.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+        for event in events:
+            self._run()
+            event.record()
+        events[-1].synchronize()
+        return median(start.elapsed_time(end) for start, end in pairwise(events))
