@@ -85,7 +85,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 where the device has it")
     parser.add_argument("--backend", help="ck, ck-v3, ck-v2, aotriton, flash or unfused")
-    add("--steps", count, 300, "training steps")
+    add("--steps", count, 500, "training steps")
     add("--batch", count, 8, "sequences in a step")
     add("--context", count, 256, "bytes in a sequence")
     add("--layers", count, 2, "transformer layers")
@@ -125,7 +125,7 @@ def choose_dtype(device: torch.device) -> str:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return "bf16" if native else "fp32"
 
 

@@ -129,6 +129,7 @@ OTHER_MISTAKES = {
         parallel_attention_mlp=True, output_layernorm=True
     ),
     "encoder_output": lambda: make_layer()(torch.zeros(5, 2, 64), encoder_output=T),
+    "None in self-attention": lambda: te.MultiheadAttention(8, 2)(T, encoder_output=T),
     "parameters_split": lambda: te.Linear(4, 5, parameters_split=("a", "b")),
     "normalized_shape": lambda: te.LayerNorm(4, hidden_size=4),
     "inp has shape": lambda: te.Linear(4, 5)(T),

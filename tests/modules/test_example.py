@@ -34,7 +34,7 @@ def test_learns_more_than_byte_frequencies(example, device, capsys):
     assert re.search(rf"forward +{family}.*\nbackward +{family}", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
 def test_loss_follows_the_unfused_run(example, device, dtype, tolerance, capsys):
     arguments = ["--steps", 25, "--lr", 2e-3, "--device", device, "--dtype", dtype]
     fused = train(example, *arguments)

@@ -34,6 +34,12 @@ def test_small_zero_centered_gamma_survives_bf16():
     assert (module(x) / unscaled).mean().item() == pytest.approx(1 + gamma, abs=gamma / 10)
 
 
+def test_16_bit_norm_gradient_counts_every_token(device):
+    module = te.LayerNorm(8, params_dtype=torch.bfloat16, device=device)
+    module(torch.randn(8192, 8, device=device).bfloat16()).sum().backward()
+    assert module.bias.grad.tolist() == [8192] * 8
+
+
 BUILDERS = {
     "LayerNormLinear": lambda **options: te.LayerNormLinear(16, 8, **options),
     "LayerNormMLP": lambda **options: te.LayerNormMLP(16, 8, **options),

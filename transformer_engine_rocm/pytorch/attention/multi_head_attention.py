@@ -236,6 +236,8 @@ class MultiheadAttention(CompositeModule):
         reject_unimplemented(inference_params=inference_params is not None)
         check_activations("hidden_states", hidden_states, self.qkv_format, self.hidden_size)
         if self.attention_type == "self":
+            if encoder_output is not None:
+                raise ValueError("encoder_output was given; expected None in self-attention")
             (query, key, value), normalized = self._project_self(hidden_states)
             if cu_seqlens_kv is None:
                 cu_seqlens_kv = cu_seqlens_q

@@ -40,8 +40,9 @@ class NormalizingModule(BaseModule):
         check_input("inp", inp, self.normalized_shape)
         check_same_device("inp", inp, weight)
         result_dtype = activation_dtype(inp)
-        if self.zero_centered_gamma or inp.dtype != weight.dtype:
-            # In 16 bits, 1 + gamma would round away the small gammas that this form exists for.
+        # In 16 bits, 1 + gamma would round away the small gammas that this form exists for, and
+        # PyTorch's CPU kernel would sum the parameters' gradients over all tokens in 16 bits.
+        if self.zero_centered_gamma or inp.is_cpu or inp.dtype != weight.dtype:
             wide = torch.promote_types(inp.dtype, torch.float32)
             inp, weight = inp.to(wide), weight.to(wide)
             bias = None if bias is None else bias.to(wide)
