@@ -166,6 +166,13 @@ class Trainer:
         return loss.item()
 
 
+def one_line(error: ValueError, backend: str | None) -> str:
+    """The message, with only the asked-for backend's reasons if it lists every backend's."""
+    summary, *refusals = (line.strip() for line in str(error).splitlines())
+    relevant = [line for line in refusals if line.startswith(backend or "")]
+    return f"{summary} {' | '.join(relevant)}".strip()
+
+
 def set_up(args: argparse.Namespace) -> Trainer:
     """Builds the trainer, and says what will run, from a trial pass that changes no weight."""
     try:
@@ -173,7 +180,7 @@ def set_up(args: argparse.Namespace) -> Trainer:
         with te.record_attention() as calls:
             trainer.backward()
     except ValueError as error:  # an unknown backend, one that cannot run, or an unreadable flag
-        raise UsageError(" ".join(str(error).split())) from None
+        raise UsageError(one_line(error, args.backend)) from None
     device = trainer.device
     hardware = (
         torch.cuda.get_device_name(device)

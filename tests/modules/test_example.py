@@ -62,7 +62,7 @@ def test_log_has_plain_lines_when_not_on_a_terminal(tmp_path):
         (["--text", "loop"], "cannot read loop: "),
         (["--text", "empty.txt"], "empty.txt is too short: it has 0 bytes"),
         (["--text", "short.txt"], "it has 64 bytes, and --context 64 needs at least 65"),
-        (["--backend", "aotriton", "--device", "cpu"], "aotriton"),
+        (["--backend", "aotriton", "--device", "cpu"], "this call: aotriton: "),
         (["--backend", "fastest"], "backend is 'fastest'; expected one of"),
         (["--device", "cuda:99"], "--device cuda:99 is not here"),
     ],
