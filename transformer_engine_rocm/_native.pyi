@@ -33,5 +33,5 @@ def explain(
     """Each fused backend's name, whether it is chosen, its kernel, and its reasons, one a line."""
 
 def dropout_mask(problem: Problem, keep: Tensor, context: _Context, /) -> None: ...
-def environment(names: tuple[bytes, ...], /) -> tuple[bytes, ...]:
-    """The variables' values, empty where unset; several times faster than `os.environ`."""
+def environment() -> bytes:
+    """Every `NVTE_*=value` entry, each ending in a zero byte; far faster than `os.environ`."""

@@ -1,5 +1,7 @@
 // The Python module transformer_engine_rocm._native. _native.pyi documents it.
-#include <cstdlib>
+#include <unistd.h>
+
+#include <cstring>
 #include <stdexcept>
 
 #include "problem_reader.h"
@@ -70,15 +72,12 @@ void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context)
   raise_unless_ok(nvte_attn_dropout_mask(&reader.problem(), data, reader.stream()));
 }
 
-py::tuple environment(const py::tuple& names) {
-  py::tuple values(names.size());
-  for (size_t n = 0; n < names.size(); ++n) {
-    const char* name = PyBytes_AsString(names[n].ptr());
-    if (name == nullptr) throw py::error_already_set();
-    const char* value = std::getenv(name);
-    values[n] = py::bytes(value != nullptr ? value : "");
+py::bytes environment() {
+  std::string entries;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (**entry == 'N' && std::strncmp(*entry, "NVTE_", 5) == 0) entries.append(*entry) += '\0';
   }
-  return values;
+  return entries;
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ ProblemReader::ProblemReader(py::handle source, const py::tuple& context) {
   read_inputs(source);
   read_visibility(source);
   read_scores(source);
-  const py::object backend = field<"backend">(source);
+  const py::handle backend = field<"backend">(source);
   if (!backend.is_none()) problem_.backends = look_up(kBackends, backend);
   problem_.needs_backward = field<"needs_backward">(source).cast<bool>();
 }
@@ -144,7 +144,7 @@ void ProblemReader::read_scores(py::handle source) {
   problem_.softcap = field<"softcap">(source).cast<float>();
   problem_.bias_type = look_up(kBiasTypes, field<"bias_type">(source));
   problem_.bias = pairs(field<"bias">(source), "core_attention_bias");
-  if (const py::object slopes = field<"alibi_slopes">(source); !slopes.is_none()) {
+  if (const py::handle slopes = field<"alibi_slopes">(source); !slopes.is_none()) {
     const TensorView view = input(slopes, "alibi_slopes");
     require_shape(view.rank == 2 && view.shape[1] == problem_.heads &&
                       (view.shape[0] == 1 || view.shape[0] == problem_.batch),

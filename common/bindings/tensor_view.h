@@ -25,9 +25,19 @@ py::handle interned() {
   return string;
 }
 
+// A field of the Python layer's Problem, which is a named tuple.
 template <Name name>
-py::object field(py::handle object) {
-  return py::getattr(object, interned<name>());
+py::handle field(py::handle problem) {
+  static const auto index = problem.attr("_fields").attr("index")(+name.text).template cast<int>();
+  PyObject* value = PyTuple_GetItem(problem.ptr(), index);
+  if (value == nullptr) throw py::error_already_set();
+  return value;
+}
+
+inline int64_t integer(py::handle number) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return value;
 }
 
 template <Name name>
@@ -41,18 +51,18 @@ struct TensorView {
   static constexpr size_t kMaxRank = 4;
 
   TensorView(py::handle tensor, const char* name) {
-    const py::tuple sizes = field<"shape">(tensor);
+    const py::tuple sizes = py::getattr(tensor, interned<"shape">());
     const py::tuple strides = call_method<"stride">(tensor);
     rank = sizes.size();
-    if (rank == 0 || rank > kMaxRank) {
+    if (rank == 0 || rank > kMaxRank || strides.size() != rank) {
       throw py::value_error(std::string(name) + " has " + std::to_string(rank) +
                             " axes; expected 1 to 4");
     }
     for (size_t axis = 0; axis < rank; ++axis) {
-      shape[axis] = sizes[axis].cast<int64_t>();
-      stride[axis] = shape[axis] > 1 ? strides[axis].cast<int64_t>() : 0;
+      shape[axis] = integer(PyTuple_GET_ITEM(sizes.ptr(), axis));
+      stride[axis] = shape[axis] > 1 ? integer(PyTuple_GET_ITEM(strides.ptr(), axis)) : 0;
     }
-    data = reinterpret_cast<void*>(call_method<"data_ptr">(tensor).cast<uintptr_t>());
+    data = reinterpret_cast<void*>(integer(call_method<"data_ptr">(tensor)));
     if (data != nullptr) return;
     if (!empty()) throw py::value_error(std::string(name) + " has no memory of its own to read");
     // The library takes a null pointer for an absent tensor, not an empty one.

@@ -1,7 +1,9 @@
 """A backend on a device."""
 
 import contextlib
+import os
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +34,16 @@ class Target(NamedTuple):
                 raise
             lines = [line.strip() for line in str(error).splitlines()]
             pytest.skip(next(line for line in lines if line.startswith(self.backend)))
+
+    def chosen_by_flags(self):
+        """A context whose flags leave only this fused backend."""
+        flags = {
+            "NVTE_FUSED_ATTN_AOTRITON": self.backend == "aotriton",
+            "NVTE_FUSED_ATTN_CK": self.backend != "aotriton",
+            "NVTE_CK_USES_FWD_V3": self.backend == "ck-v3",
+            "NVTE_CK_USES_BWD_V3": self.backend == "ck-v3",
+        }
+        return mock.patch.dict(os.environ, {name: str(on) for name, on in flags.items()})
 
     def or_skip(self):
         if self.backend == "ck-v3":

@@ -63,14 +63,15 @@ def describe(
     dropout: float,
     rng_state: Tensor | None,
     backend: str | None,
-    *,
-    is_cross: bool = False,
-    merge_heads: bool = False,
-    wants_lse: bool = False,
     wants_row_max: bool = False,
+    *,
+    wants_lse: bool = False,
+    module_shape: tuple[int, ...] | None = None,
+    is_cross: bool = False,
 ) -> Problem:
     """`cu_seqlens` is (q, kv, q padded, kv padded).
 
+    A module passes its (heads, KV heads, K head size, V head size), and gets merged heads.
     Every call pays for this function, so an absent feature costs one test here and no more.
     """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
@@ -79,7 +80,13 @@ def describe(
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         bias = _autocast(bias) if isinstance(bias, Tensor) else bias
-    batch, heads, rows_q, rows_kv, head_dim = _check_inputs(q, k, v, q_format, kv_format)
+    batch, rows_q, rows_kv, head_shape = _check_inputs(q, k, v, q_format, kv_format)
+    if module_shape is not None and head_shape != module_shape:
+        raise ValueError(
+            f"The inputs have (heads, KV heads, K head size, V head size) = {head_shape}; expected "
+            f"{module_shape} from num_attention_heads, num_gqa_groups and kv_channels"
+        )
+    heads, _, head_dim, _ = head_shape
 
     mask_type = parse_mask_type(attn_mask_type)
     window_left, window_right = resolve_window(mask_type, window_size)
@@ -102,8 +109,8 @@ def describe(
     ):
         sequences, batch = _lengths(cu_seqlens, q, mask_type, batch, packed_q, packed_kv, may_share)
 
-    max_seqlen_q = _longest("max_seqlen_q", max_seqlen_q, bias, attention_mask, -2, packed_q)
-    max_seqlen_kv = _longest("max_seqlen_kv", max_seqlen_kv, bias, attention_mask, -1, packed_kv)
+    max_seqlen_q = _longest("q", max_seqlen_q, bias, attention_mask) if packed_q else None
+    max_seqlen_kv = _longest("kv", max_seqlen_kv, bias, attention_mask) if packed_kv else None
     mask = None
     has_mask = attention_mask is not None or mask_type.name == "arbitrary"
     if has_mask or bias is not None or bias_type != "no_bias" or alibi_slopes is not None:
@@ -155,7 +162,7 @@ def describe(
         0.0 if dropout == 0 else check_number("attention_dropout", dropout, 0.0, 1.0),
         None if backend is None else check_option("backend", backend, BACKENDS),
         needs_backward,
-        merge_heads,
+        module_shape is not None,
         wants_lse,
         wants_row_max,
     )
@@ -175,8 +182,8 @@ def _autocast(tensor: Tensor) -> Tensor:
 
 def _check_inputs(
     q: Tensor, k: Tensor, v: Tensor, q_format: str, kv_format: str
-) -> tuple[int, int, int, int, int]:
-    """Returns the batch size (-1 if packed), the heads, both row counts and Q's head size."""
+) -> tuple[int, int, int, tuple[int, int, int, int]]:
+    """Returns the batch size (-1 if packed), both row counts, and the head counts and sizes."""
     dtype, device, strided = q.dtype, q.device, torch.strided
     if not (
         dtype in DTYPES
@@ -207,7 +214,8 @@ def _check_inputs(
         elif heads == 0 or kv_heads == 0 or heads % kv_heads != 0:
             expected = "q's head count to be a positive multiple of k's"
         else:
-            return kv_batch, heads, q_shape[q_row_axis], k_shape[kv_row_axis], q_shape[-1]
+            head_shape = (heads, kv_heads, q_shape[-1], v_shape[-1])
+            return kv_batch, q_shape[q_row_axis], k_shape[kv_row_axis], head_shape
     raise ValueError(
         f"q, k and v have shapes {list(q_shape)}, {list(k_shape)} and {list(v_shape)} "
         f"with qkv_format={q_format!r}; expected {expected}"
@@ -278,14 +286,11 @@ def _lengths(
     return _Sequences(None, None, cu_q, cu_kv, padded_q, padded_kv), batch
 
 
-def _longest(
-    name: str, given: int | None, bias: object, mask: object, axis: int, packed: bool
-) -> int | None:
+def _longest(side: str, given: int | None, bias: object, mask: object) -> int | None:
     """A packed side's longest length: as given, or as far as a bias or a mask reaches."""
-    if not packed:
-        return None
     if given is not None:
-        return check_integer(name, given, 0)
+        return check_integer(f"max_seqlen_{side}", given, 0)
+    axis = -2 if side == "q" else -1
     for pairs in (bias, mask):
         if isinstance(pairs, Tensor) and pairs.ndim >= -axis and pairs.shape[axis] != 1:
             return pairs.shape[axis]

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._extension import native
 from . import _flash, _fused, _unfused
 from ._flags import read_flags
-from ._problem import Problem, Result
+from ._problem import Problem, Result, is_too_wide_to_fuse
 from ._record import log, report_through
 from ._sequences import inspect_lengths
 from ._tracing import is_eager, run_at_trace_time, warn_once
@@ -76,8 +76,9 @@ def attend(problem: Problem) -> Result:
     if is_allowed and (q.is_cuda or q.is_cpu):
         try:
             return _fused.attend(problem, eager)
-        except native.NoBackendError:
-            pass
+        except ValueError as error:
+            if not (isinstance(error, native.NoBackendError) or is_too_wide_to_fuse(problem)):
+                raise
     problem = inspect_lengths(problem, validate=q.is_cpu or (flags.debug and q.is_cuda))
     return _fall_back(problem, list_refusals(fused_verdicts(problem, q.dtype, q.device)), eager)
 
@@ -89,13 +90,13 @@ def _fall_back(problem: Problem, refused: str, eager: bool) -> Result:
             refused += f"\n  {backend}: {'; '.join(reasons)}"
             continue
         if backend == "flash":
-            result = _flash.attend(problem)
+            out, lse, row_max = _flash.attend(problem)
         else:
             if problem.backend is None:
                 _warn_of_unfused(refused, _unfused.bytes_needed(problem) if eager else None)
-            result = _unfused.attend(problem)
-        out = report_through(result.out, backend, kernel)
-        return Result(out.flatten(-2) if problem.merge_heads else out, result.lse, result.row_max)
+            out, lse, row_max = _unfused.attend(problem)
+        out = report_through(out, backend, kernel)
+        return out.flatten(-2) if problem.merge_heads else out, lse, row_max
     raise ValueError(f"No attention backend can run this call:{refused}")
 
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .._extension import native
 from ._arguments import check_rng_state
 from ._checks import check_integer, check_number, check_option
 from ._launch import call_context
 from ._problem import FUSED_BACKENDS, Problem
+from ._tracing import run_at_trace_time
 
 
 def dropout_state(device: torch.device | str, generator: torch.Generator | None = None) -> Tensor:
@@ -18,6 +20,32 @@ def dropout_state(device: torch.device | str, generator: torch.Generator | None 
     if generator is None:
         return torch.randint(1 << 62, (2,), dtype=torch.int64, device=device)
     return torch.randint(1 << 62, (2,), dtype=torch.int64, device=device, generator=generator)
+
+
+def traced_dropout_state(like: Tensor) -> Tensor:
+    """`dropout_state` for a traced graph.
+
+    Under an activation memory budget the compiler may repeat a random operator in the backward.
+    It replays the generator only for one that is checkpointed and that it does not rewrite.
+    """
+    if not (torch.compiler.is_compiling() and _has_memory_budget()):
+        return dropout_state(like.device)
+    draw = torch.ops.transformer_engine_rocm.dropout_state
+    state: Tensor = checkpoint(draw, like.new_empty(0), use_reentrant=False)
+    return state
+
+
+@run_at_trace_time
+def _has_memory_budget() -> bool:
+    from torch._functorch import config
+
+    return bool(config.activation_memory_budget < 1)
+
+
+_DRAW = "transformer_engine_rocm::dropout_state"
+torch.library.define(_DRAW, "(Tensor like) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+torch.library.impl(_DRAW, "default", lambda like: dropout_state(like.device))
+torch.library.register_fake(_DRAW, lambda like: like.new_empty(2, dtype=torch.int64))
 
 
 def dropout_mask(

@@ -12,7 +12,6 @@ _SWITCH_DEFAULTS = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": True,
     "NVTE_DEBUG": False,
 }
-_NAMES = tuple(name.encode() for name in (*_SWITCH_DEFAULTS, "NVTE_DEBUG_LEVEL"))
 _SWITCH_VALUES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
 
@@ -27,13 +26,17 @@ class Flags(NamedTuple):
 
 def read_flags() -> Flags:
     """The flags as the environment has them now."""
-    return _parse(native.environment(_NAMES))
+    return _parse(native.environment())
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(raw_values: tuple[bytes, ...]) -> Flags:
-    *switches, level = (value.decode(errors="replace") for value in raw_values)
-    fused, flash, unfused, allow_nondeterminism, debug = map(_switch, _SWITCH_DEFAULTS, switches)
+def _parse(environment: bytes) -> Flags:
+    entries = environment.decode(errors="replace").split("\0")
+    values = dict(entry.partition("=")[::2] for entry in entries)
+    fused, flash, unfused, allow_nondeterminism, debug = (
+        _switch(name, values.get(name, "")) for name in _SWITCH_DEFAULTS
+    )
+    level = values.get("NVTE_DEBUG_LEVEL", "")
     if level not in ("", "0", "1", "2"):
         raise ValueError(f"NVTE_DEBUG_LEVEL is {level!r}; expected 0, 1 or 2")
     return Flags(fused, flash, unfused, allow_nondeterminism, debug, int(level or 0) * debug)

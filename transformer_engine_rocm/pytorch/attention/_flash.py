@@ -97,7 +97,9 @@ def attend(problem: Problem) -> Result:
     out = torch.nn.functional.scaled_dot_product_attention(
         _aligned(q), _aligned(k), _aligned(v), visible, is_causal=causal, scale=problem.scale
     )
-    return Result(queries.scatter(out if is_keyless is None else out.masked_fill(is_keyless, 0.0)))
+    if is_keyless is not None:
+        out = out.masked_fill(is_keyless, 0.0)
+    return queries.scatter(out), None, None
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -73,8 +73,8 @@ def attention(
         attention_dropout,
         rng_state,
         backend,
+        bool(return_max_logit),
         wants_lse=bool(return_lse),
-        wants_row_max=bool(return_max_logit),
     )
     out, lse, row_max = _dispatch.attend(problem)
     extras = []

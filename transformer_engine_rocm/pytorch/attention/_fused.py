@@ -13,24 +13,29 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _launch
-from ._dropout import dropout_state
+from ._dropout import dropout_state, traced_dropout_state
 from ._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem, Result
 from ._tracing import is_eager
 
 _FIELD_COUNT = len(Problem._fields)
+_BIAS = Problem._fields.index("bias")
 
 
 def attend(problem: Problem, eager: bool) -> Result:
     if problem.dropout > 0 and problem.rng_state is None:
-        problem = problem._replace(rng_state=dropout_state(problem.q.device))
+        state = dropout_state(problem.q.device) if eager else traced_dropout_state(problem.q)
+        problem = problem._replace(rng_state=state)
     if not eager:
         out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
     # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
     elif problem.needs_backward or forward_ad._current_level >= 0:
-        out, statistics = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
+        output = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
+        if type(output) is not tuple:
+            return output, None, None
+        out, statistics = output
     else:
         out, statistics = _launch.forward(problem)
-    return Result(
+    return (
         out,
         statistics[0] if problem.wants_lse else None,
         statistics.detach()[2] if problem.wants_row_max else None,
@@ -38,19 +43,19 @@ def attend(problem: Problem, eager: bool) -> Result:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:TENSOR_COUNT], *output)
+    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
     ctx.settings = inputs[TENSOR_COUNT:]
-    ctx.set_materialize_grads(False)
 
 
 def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_statistics: Tensor | None
+    ctx: Any, d_out: Tensor, d_statistics: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    *tensors, out, statistics = ctx.saved_tensors
+    out, statistics, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.settings)
-    wanted = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
-    if d_out is None:
-        d_out = torch.zeros_like(out)
+    wanted = list(ctx.needs_input_grad[:DIFFERENTIABLE_COUNT])
+    # The kernels would sum a whole batch's rounding errors where the answer is exactly zero.
+    bias_gradient_is_zero = wanted[_BIAS] and _softmax_cancels_bias(problem)
+    wanted[_BIAS] &= not bias_gradient_is_zero
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
 
     # With create_graph the operator records a node that refuses a second derivative.
@@ -60,7 +65,20 @@ def _differentiate(
     else:
         results = torch.ops.transformer_engine_rocm.attention_backward(*problem, *buffers, wanted)
         gradients = _only_wanted(results, wanted)
+    if bias_gradient_is_zero:
+        gradients[_BIAS] = torch.zeros_like(tensors[_BIAS])
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
+
+
+def _softmax_cancels_bias(problem: Problem) -> bool:
+    """Whether the bias only adds a constant to each row of scores, which changes no result."""
+    return (
+        problem.bias is not None
+        and problem.bias.shape[3] == 1
+        and (problem.bias_type == "post_scale_bias" or problem.softcap == 0)
+        and problem.softmax_type == "vanilla"
+        and not problem.wants_lse
+    )
 
 
 def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -69,12 +87,12 @@ def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Te
 
 class FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *inputs: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Takes the problem's differentiable tensors, for autograd to see, and then the problem."""
         problem = inputs[-1]
         output = _launch.forward(problem)
         _save(ctx, problem, output)
-        return output
+        return output if problem.wants_lse or problem.wants_row_max else output[0]
 
     backward = staticmethod(_differentiate)
 

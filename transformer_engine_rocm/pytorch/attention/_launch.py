@@ -31,17 +31,17 @@ def call_context(
 
 def output_shapes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The output's shape, and that of the statistics: planes of lse, its residual, row maxima."""
-    shape, head_dim = tuple(problem.q.shape), problem.v.shape[-1]
+    (*leading, _), head_dim = problem.q.shape, problem.v.shape[-1]
     batch_axis, head_axis, row_axis = AXES[problem.q_format]
-    heads = shape[head_axis]
-    out = (*shape[:-2], heads * head_dim) if problem.merge_heads else (*shape[:-1], head_dim)
-    batch = 1 if batch_axis < 0 else shape[batch_axis]
-    return out, (3 if problem.wants_row_max else 2, batch, heads, shape[row_axis])
+    heads = leading[head_axis]
+    out = (*leading[:-1], heads * head_dim) if problem.merge_heads else (*leading, head_dim)
+    batch = 1 if batch_axis < 0 else leading[batch_axis]
+    return out, (3 if problem.wants_row_max else 2, batch, heads, leading[row_axis])
 
 
 def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
     out, statistics = output_shapes(problem)
-    return problem.q.new_empty(out), problem.q.new_empty(statistics, dtype=torch.float32)
+    return problem.q.new_empty(*out), problem.q.new_empty(*statistics, dtype=torch.float32)
 
 
 def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:

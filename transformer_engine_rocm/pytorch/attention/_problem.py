@@ -1,11 +1,12 @@
 """The one description of an attention call that every backend receives."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_FUSED_HEAD_DIM = 512
 FUSED_BACKENDS = ("ck", "ck-v3", "ck-v2", "aotriton")
 BACKENDS = (*FUSED_BACKENDS, "flash", "unfused")
 
@@ -59,12 +60,12 @@ DIFFERENTIABLE_COUNT = Problem._fields.index("mask")
 TENSOR_COUNT = Problem._fields.index("q_format")
 
 
-class Result(NamedTuple):
-    """A forward pass. Row statistics are fp32 [b, h, s], or [1, h, t] for packed queries."""
+# The output, and the log-sum-exp and the row maxima if wanted: fp32 [b, h, s], or [1, h, t].
+Result: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 
-    out: Tensor
-    lse: Tensor | None = None
-    row_max: Tensor | None = None
+
+def is_too_wide_to_fuse(problem: Problem) -> bool:
+    return problem.q.shape[-1] > MAX_FUSED_HEAD_DIM or problem.v.shape[-1] > MAX_FUSED_HEAD_DIM
 
 
 def head_count(tensor: Tensor, tensor_format: str) -> int:

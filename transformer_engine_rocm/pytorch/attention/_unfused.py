@@ -34,7 +34,7 @@ def attend(problem: Problem) -> Result:
     out = _grouped_matmul(weights, keys.gather(problem.v).float())
     out = torch.where(row_max == -math.inf, 0.0, out).to(problem.q.dtype)
     nothing = torch.full_like(sinks, -math.inf)
-    return Result(
+    return (
         queries.scatter(out),
         queries.scatter_statistic(lse, sinks.detach()) if problem.wants_lse else None,
         queries.scatter_statistic(row_max, nothing) if problem.wants_row_max else None,

@@ -8,7 +8,7 @@ import torch
 from .._extension import native
 from ._launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes
 from ._packing import contiguous_strides
-from ._problem import FUSED_BACKENDS, Problem, head_count
+from ._problem import FUSED_BACKENDS, MAX_FUSED_HEAD_DIM, Problem, head_count, is_too_wide_to_fuse
 from ._tracing import run_at_trace_time
 
 _SKETCH_LENGTH = 128
@@ -49,6 +49,8 @@ def fused_verdicts(problem: Problem, dtype: torch.dtype, device: torch.device) -
         reason = f"backend={problem.backend!r} was asked for"
     elif device.type not in ("cpu", "cuda"):
         reason = f"it has no kernels for {device.type} tensors"
+    elif is_too_wide_to_fuse(problem):
+        reason = f"it takes head sizes up to {MAX_FUSED_HEAD_DIM}"
     if reason is not None:
         return [
             Verdict(DIRECTIONS[direction], backend, False, "", (reason,))

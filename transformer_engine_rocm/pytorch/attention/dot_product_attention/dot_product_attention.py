@@ -78,6 +78,7 @@ class DotProductAttention(ExtraStateModule):
         self.num_gqa_groups = groups
         self.hidden_size_per_attention_head_k = check_integer("kv_channels", sizes[0], 1)
         self.hidden_size_per_attention_head_v = check_integer("kv_channels", sizes[1], 1)
+        self._head_shape = (heads, groups, *sizes)
 
         mask_type = parse_mask_type(attn_mask_type)
         self.attn_mask_type = mask_type.name
@@ -233,7 +234,7 @@ class DotProductAttention(ExtraStateModule):
         # An unbounded window belongs to the constructor's mask type, which this call may replace.
         if window_size is None and self.window_size[0] >= 0:
             window_size = self.window_size
-        problem = describe(
+        return describe(
             query_layer,
             key_layer,
             value_layer,
@@ -256,24 +257,10 @@ class DotProductAttention(ExtraStateModule):
             self.attention_dropout if self.training else 0.0,
             None,
             self.backend,
+            self.return_max_logit,
+            module_shape=self._head_shape,
             is_cross=self.attention_type == "cross",
-            merge_heads=True,
-            wants_row_max=self.return_max_logit,
         )
-        q_shape, v_shape = query_layer.shape, value_layer.shape
-        given = (q_shape[-2], v_shape[-2], q_shape[-1], v_shape[-1])
-        built_for = (
-            self.num_attention_heads,
-            self.num_gqa_groups,
-            self.hidden_size_per_attention_head_k,
-            self.hidden_size_per_attention_head_v,
-        )
-        if given != built_for:
-            raise ValueError(
-                f"The inputs have (heads, KV heads, K head size, V head size) = {given}; expected "
-                f"{built_for} from num_attention_heads, num_gqa_groups and kv_channels"
-            )
-        return problem
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -294,10 +281,11 @@ _FORWARD_SIGNATURE = inspect.signature(DotProductAttention.forward)
 
 def _attend_with_recomputation(problem: Problem) -> Result:
     # The tensors are arguments, so that the checkpoint restores their device's generator.
-    out, row_max = torch.utils.checkpoint.checkpoint(_attend_fields, *problem, use_reentrant=False)
-    return Result(out, None, row_max)
+    result: Result = torch.utils.checkpoint.checkpoint(
+        _attend_fields, *problem, use_reentrant=False
+    )
+    return result
 
 
-def _attend_fields(*fields: Any) -> tuple[Tensor, Tensor | None]:
-    out, _, row_max = _dispatch.attend(Problem(*fields))
-    return out, row_max
+def _attend_fields(*fields: Any) -> Result:
+    return _dispatch.attend(Problem(*fields))

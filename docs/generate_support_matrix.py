@@ -1,0 +1,131 @@
+"""Rewrites support-matrix.md from the selector's answers.
+
+Columns for hardware that this machine lacks keep what the page already says.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import transformer_engine_rocm.pytorch as te
+
+PAGE = Path(__file__).with_name("support-matrix.md")
+INTRODUCTION = """\
+# Support matrix
+
+Each cell is the selector's answer, for the forward and the backward together, to a bf16 causal
+call with 4 heads of size 64 and 128 tokens, changed as the row says. `ck-v2` on the CPU and
+`aotriton` on a GPU also take every combination of rows that they take singly.
+`DotProductAttention.explain` gives the reason for a "no". On a GPU, `flash` follows the same rules
+as on the CPU, within the head sizes that PyTorch's kernels take there.
+
+`python docs/generate_support_matrix.py` writes this page. It asks about the columns whose hardware
+is present and keeps the others; "?" marks a cell that has not been asked.
+
+"""
+COLUMNS = {
+    "`ck-v3`, CPU": ("ck-v3", "cpu"),
+    "`ck-v2`, CPU": ("ck-v2", "cpu"),
+    "`aotriton`, GPU": ("aotriton", "cuda"),
+    "`flash`, CPU": ("flash", "cpu"),
+    "`unfused`": ("unfused", "cpu"),
+}
+# Arguments of `is_supported`.
+ROWS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "fp16": {"dtype": torch.float16},
+    "fp32": {"dtype": torch.float32},
+    "Head size 1": {"head_dims": (1, 1)},
+    "Head size 256": {"head_dims": (256, 256)},
+    "Head size 512": {"head_dims": (512, 512)},
+    "Head size 1024": {"head_dims": (1024, 1024)},
+    "Head sizes 192 and 128": {"head_dims": (192, 128)},
+    "Grouped heads": {"kv_heads": 2},
+    "No mask": {"attn_mask_type": "no_mask"},
+    "Unequal lengths, top-left causal": {"keys": 200},
+    "Unequal lengths, bottom-right causal": {"keys": 200, "attn_mask_type": "causal_bottom_right"},
+    "No keys": {"keys": 0},
+    "Sliding window": {"window_size": (16, 0)},
+    "Padding mask": {"attn_mask_type": "padding", "given": "padding"},
+    "Padding mask, causal": {"attn_mask_type": "padding_causal", "given": "padding"},
+    "Padding by `cu_seqlens`, causal": {"attn_mask_type": "padding_causal", "given": "lengths"},
+    "Packed batch (thd)": {"attn_mask_type": "padding", "given": "lengths", "qkv_format": "thd"},
+    "Arbitrary mask": {"attn_mask_type": "arbitrary", "given": "mask"},
+    "Post-scale bias and its gradient": {"bias_type": "post_scale_bias", "given": "bias"},
+    "Pre-scale bias and its gradient": {"bias_type": "pre_scale_bias", "given": "bias"},
+    "ALiBi": {"bias_type": "alibi"},
+    "ALiBi, custom slopes": {"bias_type": "alibi", "given": "slopes"},
+    "Softcap": {"softcap": 30.0},
+    "Negative scale": {"softmax_scale": -1.0},
+    "Off-by-one softmax": {"softmax_type": "off-by-one"},
+    "Learnable sinks": {"softmax_type": "learnable"},
+    "Dropout": {"attention_dropout": 0.1},
+    "Max logit": {"return_max_logit": True},
+}
+
+
+def is_supported(
+    backend: str,
+    device: str,
+    dtype: torch.dtype = torch.bfloat16,
+    head_dims: tuple[int, int] = (64, 64),
+    kv_heads: int = 4,
+    keys: int = 128,
+    bias_type: str = "no_bias",
+    given: str = "nothing",
+    **options: Any,
+) -> bool:
+    def values(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
+
+    batch = () if options.get("qkv_format") == "thd" else (1,)
+    extras: dict[str, dict[str, torch.Tensor]] = {
+        "nothing": {},
+        "padding": {"attention_mask": values(1, 1, 1, 128).bool()},
+        "mask": {"attention_mask": values(1, 1, 128, keys).bool()},
+        "lengths": {"cu_seqlens_q": torch.tensor([0, 100], dtype=torch.int32, device=device)},
+        "bias": {"core_attention_bias": values(1, 4, 128, keys)},
+        "slopes": {"alibi_slopes": torch.ones(4, device=device)},
+    }
+    module = te.DotProductAttention(
+        4, head_dims, kv_heads, backend=backend, device=device, **options
+    )
+    explanation = module.explain(
+        values(128, *batch, 4, head_dims[0]),
+        values(keys, *batch, kv_heads, head_dims[0]),
+        values(keys, *batch, kv_heads, head_dims[1]),
+        core_attention_bias_type=bias_type,
+        **extras[given],
+    )
+    return explanation.forward == explanation.backward == backend
+
+
+def can_ask(backend: str, device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_available()
+    return backend != "ck-v3" or is_supported(backend, device)
+
+
+def read_cells(page: str) -> dict[tuple[str, str], str]:
+    lines = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
+    return {
+        (line[0], column): cell
+        for line in lines[1:]
+        for column, cell in zip(lines[0], line, strict=True)
+    }
+
+
+def render(old_page: str) -> str:
+    cells = read_cells(old_page)
+    for column, (backend, device) in COLUMNS.items():
+        if can_ask(backend, device):
+            for row, options in ROWS.items():
+                cells[row, column] = "yes" if is_supported(backend, device, **options) else "no"
+    table = [["Call", *COLUMNS], ["---"] * (1 + len(COLUMNS))]
+    table += [[row, *(cells.get((row, column), "?") for column in COLUMNS)] for row in ROWS]
+    return INTRODUCTION + "".join(f"| {' | '.join(line)} |\n" for line in table)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE.read_text() if PAGE.exists() else ""))
