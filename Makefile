@@ -43,10 +43,11 @@ format: $(VENV)/extra-lint
 # libstdc++ follows it so that exceptions can be intercepted.
 asan: $(VENV)/extra-test
 	rm -rf build/asan
-	NVTE_SANITIZE=address NVTE_GPU_ARCHS=none $(BIN)/python -m pip install --no-deps --target build/asan .
+	NVTE_SANITIZE=address NVTE_GPU_ARCHS=none \
+	$(BIN)/python -m pip install --no-deps --target build/asan .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/asan:$(CURDIR)" \
-	$(PYTEST) --capture=sys $(ASAN_TESTS) $(ARGS)
+	$(PYTEST) --capture=sys -m 'not gpu' $(ASAN_TESTS) $(ARGS)
 
 images: $(VENV)/extra-test
 	for arch in $(IMAGE_ARCHS); do \
@@ -70,5 +71,5 @@ $(VENV)/build-inputs: $(VENV)/created FORCE
 	@echo '$(BUILD_INPUTS)' | cmp -s - $@ || echo '$(BUILD_INPUTS)' > $@
 
 $(VENV)/installed: $(VENV)/build-inputs $(NATIVE_SOURCES) $(if $(wildcard $(LIBRARY)),,FORCE)
-	$(BIN)/python -m pip install --no-deps --editable .
+	$(BIN)/python -m pip install --verbose --no-deps --editable .
 	@touch $@

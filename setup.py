@@ -46,6 +46,19 @@ def gpu_archs() -> str:
     return cmake(f"-DNVTE_GPU_ARCHS={requested}", "-P", script, capture=True).strip()
 
 
+def pybind11_package(directory: Path) -> Path:
+    """A copy at a fixed path, or each isolated build would recompile the bindings."""
+    import pybind11
+
+    installed = Path(pybind11.__file__).parent
+    copy = directory / f"pybind11-{pybind11.__version__}"
+    if not copy.exists():
+        partial = directory / "pybind11-partial"
+        shutil.copytree(installed, partial, dirs_exist_ok=True)
+        partial.rename(copy)
+    return copy / Path(pybind11.get_cmake_dir()).relative_to(installed)
+
+
 OPTIONS = {
     "USE_FUSED_ATTN_AOTRITON": builds_backend("AOTRITON"),
     "USE_FUSED_ATTN_CK": builds_backend("CK"),
@@ -75,14 +88,12 @@ class CMakeBuild(build_ext):
 
     @staticmethod
     def configure(directory: Path) -> None:
-        import pybind11
-
         # pip puts the build tools somewhere new each time, so no cached path to them is trusted.
         variables = OPTIONS | {
             "NVTE_BUILD_PYTHON": True,
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja") or "ninja",
             "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "pybind11_DIR": pybind11_package(directory),
         }
         definitions = [f"-D{name}={value}" for name, value in variables.items()]
         extra = shlex.split(os.environ.get("CMAKE_ARGS", ""))
