@@ -1,7 +1,7 @@
 // The exceptions that attention.h turns into statuses, and how their messages are put together.
 #pragma once
 
-#include <bit>
+#include <cstring>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -38,7 +38,10 @@ void require(bool condition, const Parts&... parts) {
 // A C caller can store any int in an enum, which C++ may not read as that enum.
 template <typename Enum>
 int raw_value(const Enum& value) {
-  return std::bit_cast<int>(value);
+  static_assert(sizeof(Enum) == sizeof(int));
+  int raw;
+  std::memcpy(&raw, &value, sizeof(raw));
+  return raw;
 }
 
 template <typename Enum>
