@@ -23,10 +23,6 @@ include(build_tools/gpu_archs.cmake)
 nvte_resolve_gpu_archs(NVTE_GPU_ARCHS "${NVTE_GPU_ARCHS}")
 message(STATUS "GPU architectures: ${NVTE_GPU_ARCHS}")
 
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/aotriton/CMakeLists.txt)
-  set(USE_FUSED_ATTN_AOTRITON OFF)
-endif()
-
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
