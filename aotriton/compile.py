@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -25,16 +25,23 @@ def default_jobs() -> int:
     return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
 
 
-def compile_all(images: Sequence[Image], jobs: int) -> list[CompiledImage]:
+def compile_all(
+    images: Sequence[Image], jobs: int, may_fail: Container[Image] = ()
+) -> dict[Image, CompiledImage]:
     done = {image: found for image in images if (found := cached(image))}
     # The widest heads take longest, so they start first.
     missing = sorted(set(images) - set(done), key=lambda image: (-image.head_dim_qk, image.name))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for count, result in enumerate(pool.map(compile_image, missing), 1):
-            done[result.image] = result
+        tasks = {image: pool.submit(compile_image, image) for image in missing}
+        for count, (image, task) in enumerate(tasks.items(), 1):
+            if task.exception() is None:
+                done[image] = task.result()
+            elif image not in may_fail:
+                pool.shutdown(cancel_futures=True)
+                task.result()
             if count % 20 == 0:
                 print(f"compiled {count} of {len(missing)} images", file=sys.stderr, flush=True)
-    return [done[image] for image in images]
+    return {image: done[image] for image in images if image in done}
 
 
 def _file_name(image: Image) -> str:
@@ -86,7 +93,7 @@ def main() -> None:
     args = parser.parse_args()
 
     wanted = [replace(image, natural_exp=args.natural_exp) for image in manifest.images(args.arch)]
-    images = compile_all(wanted, args.jobs)
+    images = list(compile_all(wanted, args.jobs).values())
     if args.report:
         print(f"{'image':40} {'registers':>9} {'spilled':>8} {'shared':>7}")
         for compiled in images:

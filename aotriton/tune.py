@@ -94,8 +94,8 @@ def main() -> None:
         if any(fnmatch.fnmatch(image.name, pattern) for pattern in args.images)
     }
     helpers = list(manifest.helper_images(args.arch))
-    wanted = [*family, *helpers, *(rival for group in rivals.values() for rival in group)]
-    compiled = dict(zip(wanted, compile_all(wanted, args.jobs), strict=True))
+    tried = {rival for group in rivals.values() for rival in group} - set(family)
+    compiled = compile_all([*family, *helpers, *tried], args.jobs, may_fail=tried)
     if args.compile_only:
         return
 
@@ -108,13 +108,14 @@ def main() -> None:
         command=f"python -m aotriton.tune --arch {args.arch}",
     )
     limit = manifest.SHARED_BYTES[args.arch]
+    fitting = {image for image, result in compiled.items() if result.facts.shared_bytes <= limit}
     with tempfile.TemporaryDirectory() as scratch:
         for image, group in rivals.items():
             kind = image.variant, image.head_dim_qk
             siblings = [other for other in family if (other.variant, other.head_dim_qk) == kind]
             best = _fastest(
                 compiled[image],
-                [compiled[rival] for rival in group if compiled[rival].facts.shared_bytes <= limit],
+                [compiled[rival] for rival in group if rival in fitting],
                 [compiled[other] for other in (*siblings, *helpers) if other != image],
                 Path(scratch),
             )

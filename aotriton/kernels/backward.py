@@ -26,7 +26,9 @@ from aotriton.kernels.schedule import claim_work
 from aotriton.kernels.scores import pair_addresses, scores_of
 from aotriton.kernels.sequences import Span, Tile, span_of, tile_at
 from aotriton.kernels.softmax import recompute_weights
-from aotriton.kernels.statistics import RowStatistics, load_statistics
+from aotriton.kernels.statistics import RowStatistics, load_statistics, spread
+
+WHOLE_WEIGHT = tl.constexpr(1 - 2**-20)
 
 
 class QuerySide(NamedTuple):
@@ -81,14 +83,13 @@ def _differentiate(
     scores = hide_outside(band, scores, own, streamed, IMAGE)
     if KEYS_ON_ROWS:
         # As columns these take many registers, so they are loaded at the last moment.
-        lse, residual, delta = load_statistics(p, queries.tile, queries.head)
-        weights = recompute_weights(scores, p.late_scale, lse[None, :], residual[None, :], IMAGE)
-        delta = delta[None, :]
+        row = spread(load_statistics(p, queries.tile, queries.head), 0)
+    else:
+        row = spread(queries.statistics, 1)
+    weights = recompute_weights(scores, p.late_scale, row.lse, row.residual, IMAGE)
+    if KEYS_ON_ROWS:
         d_weights = row_products(keys.v, queries.d_out, IMAGE)
     else:
-        lse, residual, delta = queries.statistics
-        weights = recompute_weights(scores, p.late_scale, lse[:, None], residual[:, None], IMAGE)
-        delta = delta[:, None]
         d_weights = row_products(queries.d_out, keys.v, IMAGE)
 
     kept_weights = weights
@@ -105,7 +106,10 @@ def _differentiate(
         kept_here = kept.T if KEYS_ON_ROWS else kept
         kept_weights = tl.where(kept_here, weights, 0.0)
         d_weights = tl.where(kept_here, d_weights * p.dropout_rescale, 0.0)
-    d_scores = weights * (d_weights - delta)
+        # A key with all of a row's weight has d_weights = out . d_out, but the rescaled output was
+        # rounded. Without this, that rounding would pass for a gradient.
+        d_weights = tl.where(weights > WHOLE_WEIGHT, row.delta + row.d_lse, d_weights)
+    d_scores = weights * (d_weights - row.delta)
     return kept_weights, d_scores, d_scores * cap_derivative
 
 

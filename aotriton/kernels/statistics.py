@@ -16,6 +16,7 @@ class RowStatistics(NamedTuple):
     lse: tl.tensor  # +inf where a row has no weights, which makes them recompute as zeros
     residual: tl.tensor  # in exponent units
     delta: tl.tensor  # out . d_out - d_lse
+    d_lse: tl.tensor
 
 
 @triton.jit
@@ -37,8 +38,8 @@ def _load_records(p: Params, first_record: tl.tensor, wanted: tl.tensor) -> RowS
     records = tl.load(_addresses(p, first_record, ROWS), mask=wanted[:, None], other=0.0)
     even, odd = records.reshape(ROWS, 2, 2).split()
     lse, delta = even.split()
-    residual, _ = odd.split()
-    return RowStatistics(lse, residual, delta)
+    residual, d_lse = odd.split()
+    return RowStatistics(lse, residual, delta, d_lse)
 
 
 @triton.jit
@@ -47,9 +48,20 @@ def load_statistics(p: Params, queries: Tile, head: tl.tensor) -> RowStatistics:
 
 
 @triton.jit
+def spread(row: RowStatistics, KEY_AXIS: tl.constexpr) -> RowStatistics:
+    """Shaped to broadcast over a score tile."""
+    return RowStatistics(
+        tl.expand_dims(row.lse, KEY_AXIS),
+        tl.expand_dims(row.residual, KEY_AXIS),
+        tl.expand_dims(row.delta, KEY_AXIS),
+        tl.expand_dims(row.d_lse, KEY_AXIS),
+    )
+
+
+@triton.jit
 def _store_statistics(p: Params, queries: Tile, head: tl.tensor, row: RowStatistics) -> None:
     ROWS: tl.constexpr = queries.rows.shape[0]
-    even, odd = tl.join(row.lse, row.delta), tl.join(row.residual, row.residual)
+    even, odd = tl.join(row.lse, row.delta), tl.join(row.residual, row.d_lse)
     addresses = _addresses(p, _first_record(p, queries, head), ROWS)
     owned = queries.rows < queries.span.extent
     tl.store(addresses, tl.join(even, odd).reshape(ROWS, 4), mask=owned[:, None])
@@ -74,13 +86,14 @@ def bwd_preprocess(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
         out = load_panel(p.out, queries, head, channels, IMAGE).to(tl.float32)
         d_out = load_panel(p.d_out, queries, head, channels, IMAGE).to(tl.float32)
         products = tl.fma(out, d_out, products)
-    delta = tl.sum(products, 1) - _load_or_zero(p.d_lse, queries, head)
+    d_lse = _load_or_zero(p.d_lse, queries, head)
+    delta = tl.sum(products, 1) - d_lse
 
     lse = _load_or_zero(p.lse, queries, head)
     has_weights = queries.is_token & (lse != float("-inf"))
     residual = in_exponent_units(_load_or_zero(p.lse_residual, queries, head), IMAGE)
     lse, delta = tl.where(has_weights, lse, float("inf")), tl.where(has_weights, delta, 0.0)
-    _store_statistics(p, queries, head, RowStatistics(lse, residual, delta))
+    _store_statistics(p, queries, head, RowStatistics(lse, residual, delta, d_lse))
 
 
 @triton.jit
@@ -92,6 +105,6 @@ def bwd_dsink(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     total = tl.zeros((ROWS,), tl.float32)
     for start in range(0, rows_per_head, ROWS):
         inside = start + tl.arange(0, ROWS) < rows_per_head
-        lse, residual, delta = _load_records(p, head * rows_per_head + start, inside)
+        lse, residual, delta, _ = _load_records(p, head * rows_per_head + start, inside)
         total -= tl.where(inside, recompute_weights(sink, 1.0, lse, residual, IMAGE) * delta, 0.0)
     tl.store(p.d_sinks + head, tl.sum(total))
