@@ -41,9 +41,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    """Unsets the NVTE_* flags, except the one that runs the suite on a lesser instruction set."""
+    """Unsets the NVTE_* flags, except those that say which build of the kernels to test."""
     for name in list(os.environ):
-        if name.startswith("NVTE_") and name != "NVTE_CPU_ISA":
+        if name.startswith("NVTE_") and name not in ("NVTE_CPU_ISA", "NVTE_AOTRITON_IMAGE_DIR"):
             monkeypatch.delenv(name)
 
 

@@ -178,7 +178,7 @@ def test_scales(target, scale):
     check(Case(scale=scale, mask_type="causal", head_dim=32), target)
 
 
-@pytest.mark.parametrize("softcap", [1.0, 50.0])
+@pytest.mark.parametrize("softcap", [1.0, 50.0, 1e6])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_softcap(target, dtype, softcap):
     check(Case(dtype=dtype, softcap=softcap, sharpness=4, mask_type="causal"), target)

@@ -173,9 +173,20 @@ def test_forward_mode_tangents_are_refused_not_dropped():
         te.attention(forward_ad.make_dual(x, x), x, x)
 
 
-def test_output_can_change_in_place_without_gradients():
-    x = torch.randn(8, 1, 2, 16)
-    assert torch.equal(te.attention(x, x, x).mul_(2), 2 * te.attention(x, x, x))
+def test_torch_func_derivatives_need_the_unfused_backend():
+    x = torch.randn(8, 1, 2, 16, requires_grad=True)
+
+    def loss(x, backend=None):
+        return te.attention(x, x, x, backend=backend).square().sum()
+
+    (gradient,) = torch.autograd.grad(loss(x), x)
+    unfused = functools.partial(loss, backend="unfused")
+    close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+    close(torch.func.grad(unfused)(x), gradient)
+    close(torch.func.jvp(unfused, (x,), (x,))[1], (gradient * x).sum())
+    for derivative in (torch.func.grad(loss), lambda x: torch.func.jvp(loss, (x,), (x,))):
+        with pytest.raises(NotImplementedError, match="backend='unfused'"):
+            derivative(x)
 
 
 # Prints the peak memory so far, after a deterministic packed call of each length.

@@ -22,6 +22,8 @@ AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+# Past this, a score divided by the cap underflows in fp32.
+MAX_SOFTCAP = 1e30
 _FLOATS = (*DTYPES, torch.float64)
 _PAIR_AXES = "batch, heads, queries, keys"
 
@@ -156,7 +158,7 @@ def describe(
         window_right,
         bottom_right,
         scale,
-        0.0 if softcap == 0 else check_number("softcap", softcap, 0.0),
+        0.0 if softcap == 0 else check_number("softcap", softcap, 0.0, MAX_SOFTCAP),
         bias_type,
         softmax_type,
         0.0 if dropout == 0 else check_number("attention_dropout", dropout, 0.0, 1.0),

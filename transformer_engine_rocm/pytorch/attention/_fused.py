@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from . import _launch
 from ._dropout import dropout_state, traced_dropout_state
 from ._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem, Result
-from ._tracing import is_eager
+from ._tracing import is_eager, is_transformed
 
 _FIELD_COUNT = len(Problem._fields)
 _BIAS = Problem._fields.index("bias")
@@ -26,6 +26,10 @@ def attend(problem: Problem, eager: bool) -> Result:
         state = dropout_state(problem.q.device) if eager else traced_dropout_state(problem.q)
         problem = problem._replace(rng_state=state)
     if not eager:
+        if forward_ad._current_level >= 0 or (problem.needs_backward and is_transformed()):
+            raise NotImplementedError(
+                "Fused attention has no derivative under torch.func; use backend='unfused'"
+            )
         out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
     # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
     elif problem.needs_backward or forward_ad._current_level >= 0:

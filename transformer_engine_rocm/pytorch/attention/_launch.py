@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._extension import native
-from ._flags import read_flags
 from ._packing import tiled_size
 from ._problem import AXES, Problem
 from ._record import report
@@ -90,10 +89,9 @@ def launch(
 ) -> None:
     """Runs one pass on the buffers that `_native.run` lists, or raises `NoBackendError`."""
     q = problem.q
-    log_level = read_flags().log_level
     context = call_context(q.dtype, q.get_device(), deterministic)
     backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
-    report(DIRECTIONS[direction], backend, kernel, problem.rng_state, log_level)
+    report(DIRECTIONS[direction], backend, kernel, problem.rng_state)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ._flags import read_flags
+from ._tracing import is_eager, is_transformed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,19 +47,24 @@ def log(message: str) -> None:
     print(f"[transformer_engine_rocm] {message}", file=sys.stderr)
 
 
-def report(
-    direction: str, backend: str, kernel: str, rng_state: Tensor | None, log_level: int
-) -> None:
+def report(direction: str, backend: str, kernel: str, rng_state: Tensor | None = None) -> None:
     for calls in _recordings:
-        calls.append(AttentionCall(direction, backend, kernel, rng_state))
-    if log_level:
+        # A compiled graph may reuse the state's memory.
+        kept_state = None if rng_state is None else rng_state.clone()
+        calls.append(AttentionCall(direction, backend, kernel, kept_state))
+    if read_flags().log_level:
         log(f"{direction}: {backend} ({kernel})")
 
 
 def report_through(out: Tensor, backend: str, kernel: str) -> Tensor:
     """Reports both passes of a backend made of PyTorch's operators, and makes `out` contiguous."""
-    result: Tensor = torch.ops.transformer_engine_rocm.report(out, "forward", backend, kernel)
-    return result
+    if not (is_eager(out, out, out) or is_transformed()):
+        copy: Tensor = torch.ops.transformer_engine_rocm.report(out, "forward", backend, kernel)
+        return copy
+    report("forward", backend, kernel)
+    if out.requires_grad:
+        out.register_hook(lambda _: report("backward", backend, kernel))  # type: ignore[no-untyped-call]
+    return out.contiguous()
 
 
 def _copy(tensor: Tensor, *labels: str) -> Tensor:
@@ -66,7 +72,7 @@ def _copy(tensor: Tensor, *labels: str) -> Tensor:
 
 
 def _report_and_copy(tensor: Tensor, direction: str, backend: str, kernel: str) -> Tensor:
-    report(direction, backend, kernel, None, read_flags().log_level)
+    report(direction, backend, kernel)
     return _copy(tensor)
 
 

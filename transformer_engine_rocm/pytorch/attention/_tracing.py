@@ -31,6 +31,11 @@ def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform is running the call, outside torch.compile."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
 @run_at_trace_time
 def warn_once(message: str, topic: str = "") -> bool:
     """Warns unless the topic, by default the message itself, has had its warning."""
