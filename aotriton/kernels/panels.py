@@ -1,5 +1,7 @@
 """Loads, stores and products of operand tiles, each held as a tuple of column panels."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -7,7 +9,7 @@ from aotriton.image import panel_width
 from aotriton.kernels.params import Column, Matrix
 from aotriton.kernels.sequences import Tile
 
-Block = tl.tuple  # of [rows, panel width] tensors
+Block: TypeAlias = tl.tuple  # of [rows, panel width] tensors
 _panel_width = triton.constexpr_function(panel_width)
 
 

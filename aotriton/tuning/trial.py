@@ -14,7 +14,8 @@ import transformer_engine_rocm.pytorch as te
 from aotriton.image import Feature, Image
 
 _DIFFERENTIATED = {"attn_fwd": "", "bwd_dkdv": "kv", "bwd_dq": "q", "bwd_dbias": "b"}
-_REPEATS = 5
+_REPEATS = 6
+_HEAD_START_CYCLES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Shape:
 
 
 # Long causal calls and short full ones favour different tiles, so a tiling must suit both.
-SHAPES = (Shape(2, 6144, 16, 8, "causal"), Shape(16, 1024, 16, 16, "no_mask"))
+SHAPES = (Shape(4, 6144, 16, 8, "causal"), Shape(48, 1024, 16, 16, "no_mask"))
 
 
 class Trial:
@@ -84,6 +85,8 @@ class Trial:
 
     def milliseconds(self) -> float:
         events = [torch.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+        # The host queues the runs while the GPU waits, so that its own time is not measured.
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
         for event in events:
             self._run()
             event.record()

@@ -1,0 +1,176 @@
+"""Time us beside the peers on a GPU: `python -m benchmarks.gpu [WORKLOAD...] [--peers a,b]`.
+
+A workload's ratio is (the fastest peer's forward + the fastest peer's backward) over our forward
+plus backward, which go through DotProductAttention and autograd.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+import transformer_engine_rocm.pytorch as te
+from benchmarks.inputs import Inputs, Passes, make_inputs, with_autograd
+from benchmarks.peers import PEERS
+from benchmarks.workloads import DENSE, FEATURED, Workload
+
+OURS = "ours"
+_LARGEST_ERROR = 0.02
+
+
+@dataclass(frozen=True)
+class Timing:
+    workload: str
+    contender: str
+    forward_ms: float
+    backward_ms: float | None
+    error: float | None  # None with dropout
+
+
+def ours(w: Workload, x: Inputs, backend: str | None) -> Passes:
+    mask = "causal" if w.causal else "no_mask"
+    if w.lengths:
+        mask = "padding_causal" if w.causal else "padding"
+    module = te.DotProductAttention(
+        w.heads,
+        (w.d_qk, w.d_v),
+        num_gqa_groups=w.kv_heads,
+        attention_dropout=w.dropout,
+        qkv_format="thd" if w.lengths else "bshd",
+        attn_mask_type=mask,
+        window_size=(w.window, 0) if w.window >= 0 else None,
+        softmax_type="learnable" if w.sinks else "vanilla",
+        softcap=w.softcap,
+        backend=backend,
+    )
+    options: dict[str, Any] = {}
+    if w.sinks:
+        module.softmax_offset = x.sinks
+    if w.lengths:
+        options |= {"cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens}
+        options |= {"max_seqlen_q": w.seq, "max_seqlen_kv": w.seq}
+    if w.bias:
+        options |= {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": x.bias}
+    if w.alibi:
+        options |= {"core_attention_bias_type": "alibi", "alibi_slopes": x.slopes}
+    with te.record_attention() as calls:
+        passes = with_autograd(lambda: module(x.q, x.k, x.v, **options).view_as(x.d_out), x)
+    if calls[0].backend in ("flash", "unfused"):
+        raise SystemExit(f"{w.name} ran on {calls[0].backend}, which is not our kernel")
+    return passes
+
+
+def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
+    """Relative error of the first sequence's last head against float32."""
+    n = w.lengths[0] if w.lengths else min(w.seq, 4096)
+    q, k, v, got = (
+        (t if w.lengths else t[0])[:, -1].detach().float() for t in (x.q, x.k, x.v, out)
+    )
+    q, got = q[:n], got[:n]
+    if w.causal or w.lengths:
+        k, v = k[:n], v[:n]
+    gap = torch.arange(len(q), device=q.device)[:, None] - torch.arange(len(k), device=q.device)
+    s = q @ k.T * w.d_qk**-0.5
+    if w.softcap:
+        s = w.softcap * torch.tanh(s / w.softcap)
+    if x.bias is not None:
+        s += x.bias[0, -1, :n].detach()
+    if x.slopes is not None:
+        s -= x.slopes[-1] * gap
+    if w.causal:
+        s.masked_fill_((gap < 0) | (gap > (w.window if w.window >= 0 else w.seq)), -torch.inf)
+    lse = s.logsumexp(-1, keepdim=True)
+    if x.sinks is not None:
+        lse = torch.logaddexp(lse, x.sinks[-1].detach())
+    want = (s - lse).exp() @ v
+    return float((got - want).norm() / want.norm())
+
+
+def _median_ms(run: Callable[[], object]) -> float:
+    return float(do_bench(run, warmup=20, rep=100, return_mode="median"))
+
+
+def _time(w: Workload, x: Inputs, name: str, passes: Passes) -> Timing:
+    forward, backward = passes
+    error = None if w.dropout else last_head_error(w, x, forward())
+    if error is not None and not error < _LARGEST_ERROR:
+        raise RuntimeError(f"{name} is off by {error:.1e} on {w.name}")
+    return Timing(
+        w.name, name, _median_ms(forward), _median_ms(backward) if backward else None, error
+    )
+
+
+def measure(w: Workload, peers: Sequence[str], backend: str | None) -> list[Timing]:
+    x = make_inputs(w)
+    timings = [_time(w, x, OURS, ours(w, x, backend))]
+    for name in peers:
+        try:
+            timings.append(_time(w, x, name, PEERS[name](w, x)))
+        except NotImplementedError:
+            continue
+        except Exception as failure:  # A peer's refusal is a result, not a reason to stop.
+            print(f"{w.name}: {name} failed: {str(failure).strip()[:70]!r}", flush=True)
+    return timings
+
+
+def ratio(timings: Sequence[Timing]) -> float | None:
+    us, *peers = timings
+    backwards = [peer.backward_ms for peer in peers if peer.backward_ms]
+    if not backwards or not us.backward_ms:
+        return None
+    return (min(peer.forward_ms for peer in peers) + min(backwards)) / (
+        us.forward_ms + us.backward_ms
+    )
+
+
+def _teraflops(w: Workload, timing: Timing) -> str:
+    backward = f"{w.backward_flops() / timing.backward_ms / 1e9:.0f}" if timing.backward_ms else "-"
+    return f"{timing.contender} {w.forward_flops() / timing.forward_ms / 1e9:.0f}/{backward}"
+
+
+def main() -> None:
+    sets = {"dense": DENSE, "featured": FEATURED}
+    names = [*sets, *(w.name for w in DENSE + FEATURED)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(names))
+    parser.add_argument("--peers", default=",".join(PEERS), help="default: %(default)s")
+    parser.add_argument("--backend", help="default: the selector's choice")
+    parser.add_argument("--json", type=Path, help="write every timing here")
+    args = parser.parse_args()
+    peers = [name for name in args.peers.split(",") if name]
+    if unknown := (set(args.workloads) - set(names)) | (set(peers) - set(PEERS)):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; benchmarks.cpu times the CPU kernels")
+
+    print(f"{torch.cuda.get_device_name()}, bf16, TFLOP/s forward/backward over visible pairs")
+    rows: list[Timing] = []
+    for set_name, workloads in sets.items():
+        ratios = []
+        for w in workloads:
+            if args.workloads and not {set_name, w.name} & set(args.workloads):
+                continue
+            timings = measure(w, peers, args.backend)
+            rows += timings
+            lead = ratio(timings)
+            ratios += [lead] if lead else []
+            speeds = "  ".join(_teraflops(w, timing) for timing in timings)
+            print(f"{w.name:17} {f'{lead:.2f}x' if lead else '':6} {speeds}", flush=True)
+        if ratios:
+            print(f"{set_name}: geometric mean {geometric_mean(ratios):.2f}x over {len(ratios)}")
+    if args.json:
+        report = {"device": torch.cuda.get_device_name(), "rows": [asdict(row) for row in rows]}
+        args.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()
