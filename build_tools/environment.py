@@ -38,8 +38,8 @@ def has_torch() -> bool:
 def share_packages(directory: Path) -> None:
     """--system-site-packages would skip this environment if it is a virtual one itself."""
     site_packages = sysconfig.get_path("purelib", "venv", {"base": str(directory)})
-    script_directory = Path(__file__).resolve().parent
-    shared = [path for path in sys.path if path and Path(path) != script_directory]
+    # Not the standard library: pip's isolated builds hide every path that is listed here.
+    shared = [path for path in sys.path if any(importlib.metadata.distributions(path=[path]))]
     Path(site_packages, "parent_environment.pth").write_text("\n".join(shared) + "\n")
 
 
