@@ -1,6 +1,6 @@
 """Times forward plus backward on the CPU, beside PyTorch's scaled_dot_product_attention.
 
-python -m benchmarks.cpu [--sets bf16 fp32 dropout] [--threads N] [--json FILE]
+python -m benchmarks.cpu [--sets NAME ...] [--threads N] [--json FILE]
 """
 
 import argparse
@@ -34,8 +34,9 @@ class WorkloadSet:
 SETS = {
     "bf16": WorkloadSet(torch.bfloat16),
     "fp32": WorkloadSet(torch.float32),
-    # With dropout PyTorch stores every score. Longer sequences only cost it more.
-    "dropout": WorkloadSet(torch.bfloat16, (512, 1024), dropout=0.1),
+    # With dropout PyTorch stores every score, which takes too long at the greater lengths.
+    "dropout-bf16": WorkloadSet(torch.bfloat16, (512, 1024), dropout=0.1),
+    "dropout-fp32": WorkloadSet(torch.float32, (512, 1024), dropout=0.1),
 }
 
 

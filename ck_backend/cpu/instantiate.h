@@ -4,13 +4,15 @@
 //   Vec, Ints, Longs   GCC vectors of kLanes floats, kLanes int32 and half as many uint64
 //   kPack              operand values in a 32-bit word: 1 for fp32, 2 for bf16
 //   Session            set-up that a thread needs while it multiplies
-//   multiply           the matrix product of tile/matmul.h
-//   pair               two vectors rounded into one of bf16 pairs, if kPack is 2
-//   fma, max, min      max and min return their second argument if either is NaN
+//   multiply           a Product; multiply_in_registers builds it from `broadcast` and `dot`
+//   fma, any_differ
+//   max, min           which return their second argument if either is NaN
 //   exp2               for arguments up to 0
-//   multiply_low       the 64-bit products of the low halves of Longs
 //   transpose          of kLanes vectors
-//   load_bf16, load_fp16, store_bf16, store_fp16
+//   multiply_low       the 64-bit products of the low halves of Longs
+//   store_low_halves   of two Longs, the second 8 words after the first
+//   load_bytes, load_bf16, load_fp16, store_bf16, store_fp16
+//   pair, interleave_bf16, copy_bf16   if kPack is 2; see isa/bf16_words.h
 #pragma once
 
 #include "kernels.h"

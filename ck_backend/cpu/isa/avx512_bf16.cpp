@@ -13,6 +13,6 @@ struct Avx512Bf16 : Bf16Words<Avx512Bf16> {
 
 constinit const Kernels kAvx512Bf16Kernels =
     instantiate<Avx512Bf16>({.queries = 64, .keys = 128, .chunk_bytes = 512 << 10, .skew = 0},
-                            {.queries = 64, .keys = 64, .chunk_bytes = 768 << 10, .skew = 0});
+                            {.queries = 64, .keys = 128, .chunk_bytes = 768 << 10, .skew = 0});
 
 }  // namespace te_rocm::cpu

@@ -13,6 +13,7 @@ struct Bf16Words : Avx512Vectors<Isa> {
   // Error 3e-6, far below the rounding of a weight to bf16.
   static constexpr float kExp2[] = {0.693044829f, 0.241280328f, 0.052242212f, 0.0134268475f};
 
+  // Rounds both, and puts lane n of each in word n.
   static Vec pair(Vec low, Vec high) {
     using Halves = int16_t __attribute__((vector_size(64)));
     const Halves order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,

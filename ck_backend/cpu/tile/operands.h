@@ -10,6 +10,10 @@
 
 namespace te_rocm::cpu {
 
+static NVTE_INLINE void prefetch(const std::byte* from, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(from + byte);
+}
+
 template <class Isa>
 NVTE_INLINE Vec<Isa> load_values(NVTEDType dtype, const std::byte* from) {
   if (dtype == kNVTEBFloat16) return Isa::load_bf16(from);
@@ -81,7 +85,8 @@ class Channels {
     const TokenRows from = side.rows(tensor, head, element_bytes(dtype));
     for (int64_t token = span.begin; token < span.end; ++token) {
       float* row = to.at(token - span.begin);
-      if (wanted.contains(token + kPrefetchRows)) prefetch(from[token + kPrefetchRows]);
+      if (wanted.contains(token + kPrefetchRows))
+        prefetch(from[token + kPrefetchRows], count * element_bytes(dtype));
       if (!wanted.contains(token) || side.is_hole(token)) {
         std::memset(row, 0, words * sizeof(float));
       } else if constexpr (Isa::kPack == 1) {
@@ -125,12 +130,6 @@ class Channels {
  private:
   // Rows of one head often lie a page apart, where the processor stops fetching ahead.
   static constexpr int64_t kPrefetchRows = 8;
-
-  NVTE_INLINE void prefetch(const std::byte* row) const {
-    for (int64_t byte = 0; byte < count * element_bytes(dtype); byte += kCacheLine) {
-      __builtin_prefetch(row + byte);
-    }
-  }
 };
 
 // What every part of a pass is sized by.

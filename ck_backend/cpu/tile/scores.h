@@ -49,8 +49,11 @@ class Scores {
       if (!biased || keys.size() < tile.rows) clear<Isa>(staged_.from(n), 1, tile.rows);
       if (biased) {
         const Pairs& bias = problem_.bias;
-        const std::byte* from =
-            static_cast<const std::byte*>(bias.data) + offset(bias) * element_bytes(problem_.dtype);
+        const int64_t bytes = element_bytes(problem_.dtype);
+        const std::byte* from = static_cast<const std::byte*>(bias.data) + offset(bias) * bytes;
+        if (bias.stride[3] == 1 && query + Isa::kLanes < tile.block.rows.end) {
+          prefetch(from + Isa::kLanes * bias.stride[2] * bytes, keys.size() * bytes);
+        }
         read_row<Isa>(problem_.dtype, from, bias.stride[3], keys.size(), row);
       }
       if (const Pairs& mask = problem_.mask; real && mask.data) {
