@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from judge import Case, check
+from judge import Case, check, make_inputs, run
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 PACKINGS = ["3hd", "h3d", "2hd", "h2d", "separate"]
@@ -214,6 +214,18 @@ def test_sinks_log_sum_exp_and_max_logit(target, dtype, case, softmax_type):
 )
 def test_dropout_follows_its_mask(fused_target, case):
     check(case, fused_target)
+
+
+@pytest.mark.parametrize("case", [Case(keys=1), Case(window=(0, 0), lse=True)], ids=repr)
+def test_dropout_on_rows_with_a_single_key(fused_target, case):
+    check(case.but(dropout=0.1, sharpness=4), fused_target)
+
+
+def test_bias_that_softmax_cancels_has_a_zero_gradient(fused_target):
+    case = Case(queries=300, bias_type="post_scale_bias", bias_shape="b111", dropout=0.5)
+    inputs = make_inputs(case, fused_target.device)
+    check(case, fused_target, inputs)
+    assert not run(inputs, fused_target.backend)["dbias"].any()
 
 
 @pytest.mark.parametrize(
