@@ -7,6 +7,7 @@ import torch
 
 pytest.register_assert_rewrite("judge")
 
+import emulation  # noqa: E402
 from judge import Target  # noqa: E402
 
 FUSED_TARGETS = [Target("ck-v2", "cpu"), Target("ck-v3", "cpu"), Target("aotriton", "cuda")]
@@ -26,10 +27,16 @@ def pytest_addoption(parser):
         default=int(os.environ.get("ATTENTION_DRAW_SEED", 0)),
         help="which random attention calls to judge (or ATTENTION_DRAW_SEED)",
     )
+    parser.addoption(
+        "--require-emulator",
+        action="store_true",
+        help="fail the tests on emulated AMD GPUs that would be skipped",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "emulated: needs the AMD toolchain and images")
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
@@ -37,6 +44,28 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if _is_emulated(item) and (absence := emulation.absence()):
+        pytest.skip(absence)
+
+
+def _is_emulated(item):
+    return item.get_closest_marker("emulated") is not None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "emulated_gpu" in item.fixturenames:
+            item.add_marker("emulated")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and _is_emulated(item) and item.config.getoption("--require-emulator"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-emulator allows no skip: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +102,10 @@ def fused_target(request):
 @pytest.fixture(params=_parameters(FUSED_TARGETS + PYTORCH_TARGETS))
 def target(request):
     return request.param.or_skip()
+
+
+@pytest.fixture(params=["gfx942", "gfx950"])
+def emulated_gpu(request):
+    """The name of an emulated AMD GPU, which serves CPU tensors during the test."""
+    with emulation.emulated(request.param):
+        yield request.param

@@ -1,0 +1,21 @@
+# Builds the stand-in libamdhip64. toolchain.py runs this and gives it its variables.
+SOURCES := $(wildcard device/*.cpp isa/*.cpp) hip/hip_api.cpp
+OBJECTS := $(SOURCES:%.cpp=$(OUTPUT)/%.o)
+FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. -isystem $(HIP_HEADERS) \
+	-D__HIP_PLATFORM_AMD__ -DLLVM_OBJDUMP='"$(OBJDUMP)"' -DLLVM_READELF='"$(READELF)"'
+CODE_FLAGS := -O2 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno \
+	$(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-march=x86-64-v3)
+
+$(OUTPUT)/libamdhip64.so: $(OBJECTS)
+	$(CXX) -shared -o $@.new $^
+	mv $@.new $@
+
+$(OUTPUT)/%.o: %.cpp Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(CODE_FLAGS) -MMD -MP -c -o $@ $<
+
+.PHONY: check-abi
+check-abi:
+	$(CXX) $(FLAGS) -Wno-unused -I../../common -I../../common/include -fsyntax-only hip/abi_checks.cpp
+
+-include $(OBJECTS:.o=.d)

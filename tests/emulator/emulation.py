@@ -1,0 +1,124 @@
+"""Has an emulated AMD GPU serve the product's calls on CPU tensors.
+
+The product knows nothing of this. The calls into its binding are wrapped so that they name a GPU,
+and so that the tensors whose addresses they take are that GPU's only live memory.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from pathlib import Path
+from unittest import mock
+
+import toolchain
+import torch
+from torch.overrides import TorchFunctionMode
+
+from transformer_engine_rocm import _native
+
+# Where each function of the binding takes the context that names its device.
+CONTEXT_POSITIONS = {"run": 3, "explain": 3, "dropout_mask": 2}
+
+
+def image_folder(architecture):
+    installed = Path(_native.__file__).with_name("lib") / "aotriton.images"
+    return Path(os.environ.get("NVTE_AOTRITON_IMAGE_DIR") or installed) / architecture
+
+
+@functools.cache
+def absence():
+    """Why the emulated tests cannot run in this process, or None."""
+    if torch.version.hip or torch.cuda.is_available():
+        return "the emulated AMD GPUs cannot share a process with a real GPU's runtime"
+    missing = toolchain.missing_tools()
+    missing += [
+        f"{each} images" for each in ("gfx942", "gfx950") if not image_folder(each).is_dir()
+    ]
+    return (
+        f"the emulated AMD GPUs need {', '.join(missing)}: {toolchain.REMEDY}" if missing else None
+    )
+
+
+@functools.cache
+def stand_in():
+    """Loads the stand-in libamdhip64, which the product then finds in its process."""
+    library = ctypes.CDLL(str(toolchain.build()))
+    library.emulator_lend.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    library.emulator_reclaim.argtypes = (ctypes.c_void_p,)
+    library.emulator_complaints.restype = library.hipGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def find_device(model):
+    device = stand_in().emulator_find_device(model.encode())
+    if device < 0:
+        raise ValueError(f"there is no emulated {model}")
+    return device
+
+
+def span_in_bytes(tensor):
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+class LendingTensors(TorchFunctionMode):
+    """While it lasts, a tensor whose address is taken is live from its first to its last element."""
+
+    def __init__(self):
+        super().__init__()
+        self.lent = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.data_ptr:
+            stand_in().emulator_lend(result, span_in_bytes(args[0]))
+            self.lent.append(result)
+        return result
+
+    def __exit__(self, *exception):
+        for address in self.lent:
+            stand_in().emulator_reclaim(address)
+        return super().__exit__(*exception)
+
+
+def _on_device(function, context_position, device):
+    def call(*arguments):
+        arguments = list(arguments)
+        dtype, _, stream, threads, deterministic, _, *rest = arguments[context_position]
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        arguments[context_position] = dtype, device, stream, threads, deterministic, tf32, *rest
+        with LendingTensors():
+            return function(*arguments)
+
+    return call
+
+
+_BINDING = {name: getattr(_native, name) for name in CONTEXT_POSITIONS}
+
+
+def emulated(model):
+    """A context in which gfx942, gfx942-mi308, gfx950 or gfx90a serves CPU tensors."""
+    device = find_device(model)
+    wrapped = {
+        name: _on_device(_BINDING[name], position, device)
+        for name, position in CONTEXT_POSITIONS.items()
+    }
+    return mock.patch.multiple(_native, **wrapped)
+
+
+@contextlib.contextmanager
+def schedule(*, reverse=False, eager_lds_loads=False):
+    """Runs the last workgroup and wave first, or lands loads to LDS as soon as they are issued."""
+    stand_in().emulator_set_schedule(reverse, eager_lds_loads)
+    try:
+        yield
+    finally:
+        stand_in().emulator_set_schedule(False, False)
+
+
+def complaints(image):
+    """Why some instructions of an image could not run, a line for each reason."""
+    return stand_in().emulator_complaints(image).decode()

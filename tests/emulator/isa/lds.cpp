@@ -1,0 +1,99 @@
+// Reads and writes of the local data share.
+#include "device/fault.h"
+#include "isa/opcodes.h"
+#include "isa/transfer.h"
+
+namespace emulator {
+namespace {
+
+void read(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register) {
+  for_each_lane(wave.exec(), [&](int lane) {
+    const std::byte* source = wave.group->lds_at(addresses[lane] + offset, width.bytes);
+    for (int word = 0; word < width.words(); ++word) {
+      wave.vectors[first_register + word][lane] = width.load(source + 4 * word);
+    }
+  });
+}
+
+void write(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register) {
+  for_each_lane(wave.exec(), [&](int lane) {
+    std::byte* destination = wave.group->lds_at(addresses[lane] + offset, width.bytes);
+    for (int word = 0; word < width.words(); ++word) {
+      width.store(destination + 4 * word, wave.vectors[first_register + word][lane]);
+    }
+  });
+}
+
+Opcode single_read(Width width) {
+  const auto handler = [=](Wave& wave, const Instruction& in) {
+    read(wave, width, wave.word(in.operands[1]), in.offset, in.operands[0].index);
+  };
+  return {handler, kOffset};
+}
+
+Opcode single_write(Width width) {
+  const auto handler = [=](Wave& wave, const Instruction& in) {
+    write(wave, width, wave.word(in.operands[0]), in.offset, in.operands[1].index);
+  };
+  return {handler, kOffset};
+}
+
+// Two accesses, whose offsets count in `step` elements.
+void add_pairs(OpcodeTable& table, const std::string& suffix, Width width, int step) {
+  const auto read_both = [=](Wave& wave, const Instruction& in) {
+    const Lanes<u32> addresses = wave.word(in.operands[1]);
+    for (const int n : {0, 1}) {
+      read(wave, width, addresses, in.offset_pair[n] * step * width.bytes,
+           in.operands[0].index + n * width.words());
+    }
+  };
+  const auto write_both = [=](Wave& wave, const Instruction& in) {
+    for (const int n : {0, 1}) {
+      write(wave, width, wave.word(in.operands[0]), in.offset_pair[n] * step * width.bytes,
+            in.operands[1 + n].index);
+    }
+  };
+  table.add("ds_read2" + suffix, {read_both, kOffsetPair});
+  table.add("ds_write2" + suffix, {write_both, kOffsetPair});
+}
+
+// Sixteen lanes read a 4 x 16 block of halfwords row by row, and each receives one column.
+void read_transposed(Wave& wave, const Instruction& instruction) {
+  if (~wave.exec() != 0) throw Fault("a transposed read needs every lane active");
+  const Lanes<u32> addresses = wave.word(instruction.operands[1]);
+  u16 blocks[4][4][16];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    std::memcpy(&blocks[lane / 16][lane / 4 % 4][lane % 4 * 4],
+                wave.group->lds_at(addresses[lane] + instruction.offset, 8), 8);
+  }
+  for (const int word : {0, 1}) {
+    wave.vectors[instruction.operands[0].index + word] = per_lane([&](int lane) {
+      const auto& block = blocks[lane / 16];
+      return pack(block[2 * word][lane % 16], block[2 * word + 1][lane % 16]);
+    });
+  }
+}
+
+}  // namespace
+
+void add_lds(OpcodeTable& table) {
+  for (const int bits : {8, 16}) {
+    table.add("ds_read_u" + std::to_string(bits), single_read({bits / 8}));
+    table.add("ds_read_i" + std::to_string(bits), single_read({bits / 8, true}));
+  }
+  for (const int bits : {32, 64, 96, 128}) {
+    table.add("ds_read_b" + std::to_string(bits), single_read({bits / 8}));
+  }
+  for (const int bits : {8, 16, 32, 64, 96, 128}) {
+    table.add("ds_write_b" + std::to_string(bits), single_write({bits / 8}));
+  }
+  table.add("ds_write_b8_d16_hi", single_write(kHighByte));
+  table.add("ds_write_b16_d16_hi", single_write(kHighHalf));
+  for (const int bits : {32, 64}) {
+    add_pairs(table, "_b" + std::to_string(bits), {bits / 8}, 1);
+    add_pairs(table, "st64_b" + std::to_string(bits), {bits / 8}, 64);
+  }
+  table.add("ds_read_b64_tr_b16", {read_transposed, kOffset});
+}
+
+}  // namespace emulator
