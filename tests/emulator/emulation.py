@@ -19,6 +19,7 @@ from transformer_engine_rocm import _native
 
 # Where each function of the binding takes the context that names its device.
 CONTEXT_POSITIONS = {"run": 3, "explain": 3, "dropout_mask": 2}
+TURN = 64
 
 
 def image_folder(architecture):
@@ -65,7 +66,7 @@ def span_in_bytes(tensor):
 
 
 class LendingTensors(TorchFunctionMode):
-    """While it lasts, a tensor whose address is taken is live from its first to its last element."""
+    """While it lasts, each tensor whose address is taken is live, from first to last element."""
 
     def __init__(self):
         super().__init__()
@@ -110,13 +111,13 @@ def emulated(model):
 
 
 @contextlib.contextmanager
-def schedule(*, reverse=False, eager_lds_loads=False):
-    """Runs the last workgroup and wave first, or lands loads to LDS as soon as they are issued."""
-    stand_in().emulator_set_schedule(reverse, eager_lds_loads)
+def schedule(*, turn=TURN, reverse=False, eager_lds_loads=False):
+    """Changes timings that the hardware is free to choose; see `Schedule` in device/dispatch.h."""
+    stand_in().emulator_set_schedule(turn, reverse, eager_lds_loads)
     try:
         yield
     finally:
-        stand_in().emulator_set_schedule(False, False)
+        stand_in().emulator_set_schedule(TURN, False, False)
 
 
 def complaints(image):

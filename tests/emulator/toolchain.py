@@ -1,4 +1,4 @@
-"""Finds the tools that the emulator needs, and builds it. As a script, prints the library's path."""
+"""Finds the tools that the emulator needs, and builds it. As a script, prints its path."""
 
 import fcntl
 import functools

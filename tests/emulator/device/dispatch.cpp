@@ -12,8 +12,8 @@ namespace {
 
 using Index = std::array<uint32_t, 3>;
 
-// Far more than any test needs between two barriers.
-constexpr uint64_t kLongestTurn = 500'000'000;
+// Far more than a workgroup of any test needs.
+constexpr uint64_t kMostInstructions = 2'000'000'000;
 
 size_t volume(Index size) { return size_t{size[0]} * size[1] * size[2]; }
 
@@ -84,22 +84,26 @@ class Grid {
     poison(lds_);
     poison(scratch_);
     for (size_t n = 0; n < waves_.size(); ++n) start(n, group);
-    const auto has_ended = [](const Wave& wave) { return wave.state == Wave::kEnded; };
-    while (!std::ranges::all_of(waves_, has_ended)) {
+    executed_ = 0;
+    while (any_wave(Wave::kRunning)) {
       for (size_t n = 0; n < waves_.size(); ++n) take_turn(nth(n, waves_.size()), group);
+      if (any_wave(Wave::kRunning)) continue;
+      for (Wave& wave : waves_) {
+        if (wave.state == Wave::kAtBarrier) wave.state = Wave::kRunning;
+      }
     }
   }
 
+  bool any_wave(Wave::State state) const { return std::ranges::count(waves_, state, &Wave::state); }
+
   void take_turn(size_t number, Index group) {
     Wave& wave = waves_[number];
-    if (wave.state == Wave::kEnded) return;
-    wave.state = Wave::kRunning;
     const CodeObject& code = *dispatch_.kernel.code;
-    for (uint64_t count = 0; wave.state == Wave::kRunning; ++count) {
+    for (int left = dispatch_.schedule.turn; left > 0 && wave.state == Wave::kRunning; --left) {
       const Instruction& instruction = code.at(wave.pc);
       try {
         if (instruction.opcode == nullptr) throw Fault(instruction.complaint);
-        if (count == kLongestTurn) throw Fault("the wave seems never to end");
+        if (++executed_ == kMostInstructions) throw Fault("the wave seems never to end");
         wave.pc = instruction.next_address;
         instruction.opcode->execute(wave, instruction);
       } catch (const std::exception& error) {
@@ -175,6 +179,7 @@ class Grid {
   std::vector<Wave> waves_;
   std::vector<std::byte> lds_, scratch_;
   Workgroup group_;
+  uint64_t executed_ = 0;
 };
 
 }  // namespace

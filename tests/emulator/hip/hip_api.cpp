@@ -263,9 +263,9 @@ void emulator_reclaim(const void* start) {
   machine.memory.remove(start);
 }
 
-void emulator_set_schedule(bool reversed, bool eager_lds_loads) {
+void emulator_set_schedule(int turn, bool reversed, bool eager_lds_loads) {
   const std::lock_guard lock(machine.mutex);
-  machine.schedule = {reversed, eager_lds_loads};
+  machine.schedule = {turn, reversed, eager_lds_loads};
 }
 
 // A line for each reason why some instruction of an image could not run.
