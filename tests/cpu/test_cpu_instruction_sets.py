@@ -27,6 +27,7 @@ CASES = {
     "left_padding": BASE.but(mask_type="padding", padding="left", keys=200, dropout=0.2),
     "packed": BASE.but(format="thd", mask_type="padding_causal", batch=5, gaps=True, spare_rows=9),
     "capped_bias": BASE.but(bias_type="pre_scale_bias", bias_hides=True, softcap=2.0, scale=-0.1),
+    "huge_cap": BASE.but(softcap=1e30, scale=1e-9, sharpness=1e8),
     "strided_pairs": BASE.but(
         bias_type="post_scale_bias", mask_shape="b1qk", transposed_pairs=True, dropout=0.1
     ),

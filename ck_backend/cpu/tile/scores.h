@@ -90,8 +90,8 @@ class Scores {
       if (pre_scale) score += addend;
       score *= scale;
       if (cap != 0) {
-        const Vec<Isa> ratio = tanh<Isa>(score * per_cap);
-        score = ratio * cap;
+        score = soft_cap<Isa>(score, cap, per_cap);
+        const Vec<Isa> ratio = score * per_cap;
         // A NaN that matters is in the score as well; one in a hidden pair must not get out.
         vec<Isa>(slopes.at(row, lane)) =
             Isa::max(Isa::fma(-ratio, ratio, splat<Isa>(1)), Vec<Isa>{});

@@ -92,13 +92,14 @@ NVTE_INLINE Vec<Isa> exp(Vec<Isa> x) {
   return Isa::exp2(x * kLog2e);
 }
 
+// cap * tanh(score / cap)
 template <class Isa>
-NVTE_INLINE Vec<Isa> tanh(Vec<Isa> x) {
-  // The quotient cancels near 0, so Taylor's series takes over there.
+NVTE_INLINE Vec<Isa> soft_cap(Vec<Isa> score, float cap, float per_cap) {
+  // Near 0 the quotient cancels and x may underflow, so the series of tanh(x) / x takes over.
   constexpr float kSeries[] = {-1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835, -1382.0f / 155925};
-  const Vec<Isa> size = abs<Isa>(x), decay = Isa::exp2(size * (-2 * kLog2e));
-  const Vec<Isa> far = (1.0f - decay) / (1.0f + decay);
-  return size < 0.375f ? x * polynomial<Isa>(x * x, kSeries) : x < 0.0f ? -far : far;
+  const Vec<Isa> x = abs<Isa>(score * per_cap), decay = Isa::exp2(x * (-2 * kLog2e));
+  const Vec<Isa> far = (1.0f - decay) / (1.0f + decay) * cap;
+  return x < 0.375f ? score * polynomial<Isa>(x * x, kSeries) : score < 0.0f ? -far : far;
 }
 
 template <class Isa>
