@@ -19,7 +19,8 @@ from transformer_engine_rocm import _native
 
 # Where each function of the binding takes the context that names its device.
 CONTEXT_POSITIONS = {"run": 3, "explain": 3, "dropout_mask": 2}
-TURN = 64
+# How many instructions a wave runs before the next one has its turn.
+TURN, UNTIL_BARRIER = 64, 2**31 - 1
 
 
 def image_folder(architecture):

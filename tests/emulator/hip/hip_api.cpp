@@ -192,6 +192,14 @@ hipError_t hipMemcpy(void* destination, const void* source, size_t bytes, hipMem
   });
 }
 
+hipError_t hipMemcpyHtoD(hipDeviceptr_t destination, const void* host, size_t bytes) {
+  return hipMemcpy(destination, host, bytes, hipMemcpyHostToDevice);
+}
+
+hipError_t hipMemcpyDtoH(void* host, hipDeviceptr_t source, size_t bytes) {
+  return hipMemcpy(host, source, bytes, hipMemcpyDeviceToHost);
+}
+
 hipError_t hipMemcpyDtoHAsync(void* host, hipDeviceptr_t source, size_t bytes, hipStream_t) {
   return hipMemcpy(host, source, bytes, hipMemcpyDeviceToHost);
 }

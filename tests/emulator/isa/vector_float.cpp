@@ -19,13 +19,15 @@ Opcode transcendental(Function) {
 
 // A division is v_div_scale, a refinement that ends in v_div_fmas, and v_div_fixup, which together
 // round correctly. Here the first scales nothing and the last divides.
-void add_division(OpcodeTable& table) {
+template <typename T>
+void add_division(OpcodeTable& table, const std::string& type) {
   const auto scale = [](Wave& wave, const Instruction& instruction) {
-    wave.set_result(instruction, wave.source<f32>(instruction, 0));
+    wave.set_result(instruction, wave.source<T>(instruction, 0));
     wave.set_scalar(instruction.operands[1], 0);
   };
-  table.add("v_div_scale_f32", {scale, kNone, Form::kTwoResults});
-  table.add("v_div_fixup_f32", lanewise([](f32, f32 divisor, f32 a) { return a / divisor; }));
+  table.add("v_div_scale" + type, {scale, kNone, Form::kTwoResults});
+  table.add("v_div_fmas" + type, lanewise([](T a, T b, T c) { return std::fma(a, b, c); }));
+  table.add("v_div_fixup" + type, lanewise([](T, T divisor, T a) { return a / divisor; }));
 }
 
 void add_arithmetic(OpcodeTable& table) {
@@ -34,7 +36,7 @@ void add_arithmetic(OpcodeTable& table) {
   table.add("v_subrev_f32", lanewise([](f32 a, f32 b) { return b - a; }));
   table.add("v_mul_f32", lanewise([](f32 a, f32 b) { return a * b; }));
   const auto fma = [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); };
-  for (const char* name : {"v_fma_f32", "v_fmamk_f32", "v_fmaak_f32", "v_div_fmas_f32"}) {
+  for (const char* name : {"v_fma_f32", "v_fmamk_f32", "v_fmaak_f32"}) {
     table.add(name, lanewise(fma));
   }
   table.add("v_fmac_f32", lanewise(fma, Form::kAccumulates));
@@ -75,6 +77,7 @@ void add_functions(OpcodeTable& table) {
   for (const char* name : {"v_rcp_f32", "v_rcp_iflag_f32"}) {
     table.add(name, transcendental([](f32 a) { return 1 / a; }));
   }
+  table.add("v_rcp_f64", lanewise([](f64 a) { return 1 / a; }));
   table.add("v_trunc_f32", lanewise([](f32 a) { return std::trunc(a); }));
   table.add("v_floor_f32", lanewise([](f32 a) { return std::floor(a); }));
   table.add("v_ceil_f32", lanewise([](f32 a) { return std::ceil(a); }));
@@ -108,7 +111,8 @@ void add_conversions(OpcodeTable& table) {
 
 void add_vector_float(OpcodeTable& table) {
   add_arithmetic(table);
-  add_division(table);
+  add_division<f32>(table, "_f32");
+  add_division<f64>(table, "_f64");
   add_extremes(table);
   add_functions(table);
   add_conversions(table);
