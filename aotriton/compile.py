@@ -87,12 +87,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", required=True, choices=manifest.ARCHITECTURES)
     parser.add_argument("--output", required=True, type=Path, help="gets a folder named ARCH")
+    parser.add_argument("--subset", choices=manifest.SUBSETS, default="all")
     parser.add_argument("--natural-exp", action="store_true", help="exp for exp2, for debugging")
     parser.add_argument("--jobs", type=int, default=default_jobs())
     parser.add_argument("--report", action="store_true", help="list each image's resources")
     args = parser.parse_args()
 
-    wanted = [replace(image, natural_exp=args.natural_exp) for image in manifest.images(args.arch)]
+    listed = manifest.images(args.arch, args.subset)
+    wanted = [replace(image, natural_exp=args.natural_exp) for image in listed]
     images = list(compile_all(wanted, args.jobs).values())
     if args.report:
         print(f"{'image':40} {'registers':>9} {'spilled':>8} {'shared':>7}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from aotriton.image import Feature, Image, Tiling
@@ -105,6 +105,16 @@ def helper_images(architecture: str) -> Iterator[Image]:
     yield helper("dropout_mask", "general", "any", _EVERYTHING, Tiling(32, 64, 4, 1))
 
 
-def images(architecture: str) -> list[Image]:
+def _is_sample(image: Image) -> bool:
+    """The commonest images, those with every feature in the other dtypes, and the helpers."""
+    kinds = {("plain", "bf16", 128), ("featured", "fp16", 64), ("general", "fp32", 64)}
+    return not image.head_dim_qk or (image.variant, image.dtype, image.head_dim_qk) in kinds
+
+
+SUBSETS: dict[str, Callable[[Image], bool]] = {"all": lambda _: True, "sample": _is_sample}
+
+
+def images(architecture: str, subset: str = "all") -> list[Image]:
     table = TuningTable.for_architecture(architecture)
-    return [*attention_images(architecture, table), *helper_images(architecture)]
+    every = [*attention_images(architecture, table), *helper_images(architecture)]
+    return list(filter(SUBSETS[subset], every))
