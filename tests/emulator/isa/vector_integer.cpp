@@ -29,6 +29,8 @@ u32 permute_bytes(u32 high, u32 low, u32 selectors) {
   return result;
 }
 
+u32 distance(u32 a, u32 b) { return std::max(a, b) - std::min(a, b); }
+
 void select(Wave& wave, const Instruction& instruction) {
   const auto a = wave.source<u32>(instruction, 0), b = wave.source<u32>(instruction, 1);
   const u64 takes_b = wave.scalar(instruction.source(2), 64);
@@ -96,6 +98,10 @@ void add_sums(OpcodeTable& table) {
   table.add("v_add_i32 clamp", lanewise([](i32 a, i32 b) { return saturate<i32>(i64{a} + b); }));
   table.add("v_sub_i32 clamp", lanewise([](i32 a, i32 b) { return saturate<i32>(i64{a} - b); }));
   table.add("v_add3_u32", lanewise([](u32 a, u32 b, u32 c) { return a + b + c; }));
+  table.add("v_sad_u32", lanewise([](u32 a, u32 b, u32 c) { return distance(a, b) + c; }));
+  table.add("v_sad_u16", lanewise([](u32 a, u32 b, u32 c) {
+              return distance(a & 0xffff, b & 0xffff) + distance(a >> 16, b >> 16) + c;
+            }));
   table.add("v_xad_u32", lanewise([](u32 a, u32 b, u32 c) { return (a ^ b) + c; }));
   table.add("v_add_lshl_u32", lanewise([](u32 a, u32 b, u32 c) { return (a + b) << c % 32; }));
   table.add("v_lshl_add_u32", lanewise([](u32 a, u32 b, u32 c) { return (a << b % 32) + c; }));
