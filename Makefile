@@ -4,6 +4,13 @@ VENV ?= .venv
 IMAGE_ARCHS ?= sm_90 sm_80 gfx942 gfx950
 ASAN_TESTS ?= tests/cpp tests/cpu
 
+# With the AMD toolchain, the tests get the images that the emulated GPUs run.
+TEST_ARCHS := native,gfx942,gfx950
+AMD_TOOLS := clang++-22 ld.lld-22 llvm-objdump-22
+MISSING_AMD_TOOLS := $(strip $(foreach tool,$(AMD_TOOLS),$(if $(shell command -v $(tool)),,$(tool))))
+TEST_PROFILE := NVTE_GPU_ARCHS="$(or $(NVTE_GPU_ARCHS),$(TEST_ARCHS))" \
+	NVTE_CK_INSTANCES="$(or $(NVTE_CK_INSTANCES),test)"
+
 BIN := $(VENV)/bin
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
@@ -15,7 +22,7 @@ CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h')
 BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
 	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS
-BUILD_INPUTS := $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
+BUILD_INPUTS = $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
 LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
 
 .PHONY: demo install test lint format asan images clean FORCE
@@ -26,6 +33,7 @@ demo: install $(VENV)/extra-examples
 
 install: $(VENV)/installed
 
+test: PROFILE := $(if $(MISSING_AMD_TOOLS),,$(TEST_PROFILE))
 test: install $(VENV)/extra-test
 	PYTHONPATH="$(CURDIR)" $(PYTEST) $(ARGS)
 
@@ -47,7 +55,7 @@ asan: $(VENV)/extra-test
 	$(BIN)/python -m pip install --no-deps --target build/asan .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/asan:$(CURDIR)" \
-	$(PYTEST) --capture=sys -m 'not gpu' $(ASAN_TESTS) $(ARGS)
+	$(PYTEST) --capture=sys -m 'not gpu and not emulated' $(ASAN_TESTS) $(ARGS)
 
 images: $(VENV)/extra-test
 	for arch in $(IMAGE_ARCHS); do \
@@ -71,5 +79,5 @@ $(VENV)/build-inputs: $(VENV)/created FORCE
 	@echo '$(BUILD_INPUTS)' | cmp -s - $@ || echo '$(BUILD_INPUTS)' > $@
 
 $(VENV)/installed: $(VENV)/build-inputs $(NATIVE_SOURCES) $(if $(wildcard $(LIBRARY)),,FORCE)
-	$(BIN)/python -m pip install --verbose --no-deps --editable .
+	$(PROFILE) $(BIN)/python -m pip install --verbose --no-deps --editable .
 	@touch $@

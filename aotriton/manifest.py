@@ -106,8 +106,8 @@ def helper_images(architecture: str) -> Iterator[Image]:
 
 
 def _is_sample(image: Image) -> bool:
-    """The commonest images, those with every feature in the other dtypes, and the helpers."""
-    kinds = {("plain", "bf16", 128), ("featured", "fp16", 64), ("general", "fp32", 64)}
+    """One set of images for each dtype, from the plainest to the most general, and the helpers."""
+    kinds = {("plain", "fp16", 128), ("featured", "bf16", 64), ("general", "fp32", 64)}
     return not image.head_dim_qk or (image.variant, image.dtype, image.head_dim_qk) in kinds
 
 

@@ -8,9 +8,11 @@ import torch
 pytest.register_assert_rewrite("judge")
 
 import emulation  # noqa: E402
-from judge import Target  # noqa: E402
+from judge import EMULATED_GPU, Target  # noqa: E402
 
 FUSED_TARGETS = [Target("ck-v2", "cpu"), Target("ck-v3", "cpu"), Target("aotriton", "cuda")]
+if EMULATED_GPU:
+    FUSED_TARGETS.append(Target("aotriton", "cpu"))
 PYTORCH_TARGETS = [Target(name, on) for name in ("flash", "unfused") for on in ("cpu", "cuda")]
 
 

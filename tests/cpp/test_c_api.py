@@ -54,6 +54,13 @@ def test_entry_points(program, where):
     assert f"{where} every_layout_with_padding_and_a_window: ok" in result.stdout
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("model", ["gfx942", "gfx950"])
+def test_entry_points_on_an_emulated_gpu(program, model):
+    output = output_of(HERE.parent / "emulator" / "run", model, program, "gpu")
+    assert "gpu every_layout_with_padding_and_a_window: ok" in output
+
+
 def test_documented_examples(tmp_path):
     page = (HERE.parents[1] / "docs" / "c-api.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))

@@ -7,6 +7,8 @@ and so that the tensors whose addresses they take are that GPU's only live memor
 import contextlib
 import ctypes
 import functools
+import importlib
+import inspect
 import os
 from pathlib import Path
 from unittest import mock
@@ -15,16 +17,19 @@ import toolchain
 import torch
 from torch.overrides import TorchFunctionMode
 
-from transformer_engine_rocm import _native
-
 # Where each function of the binding takes the context that names its device.
 CONTEXT_POSITIONS = {"run": 3, "explain": 3, "dropout_mask": 2}
 # How many instructions a wave runs before the next one has its turn.
 TURN, UNTIL_BARRIER = 64, 2**31 - 1
 
 
+def _binding():
+    # Imported late, because under `run` importing the product imports this module.
+    return importlib.import_module("transformer_engine_rocm._native")
+
+
 def image_folder(architecture):
-    installed = Path(_native.__file__).with_name("lib") / "aotriton.images"
+    installed = Path(_binding().__file__).with_name("lib") / "aotriton.images"
     return Path(os.environ.get("NVTE_AOTRITON_IMAGE_DIR") or installed) / architecture
 
 
@@ -87,6 +92,7 @@ class LendingTensors(TorchFunctionMode):
 
 
 def _on_device(function, context_position, device):
+    @functools.wraps(function)
     def call(*arguments):
         arguments = list(arguments)
         dtype, _, stream, threads, deterministic, _, *rest = arguments[context_position]
@@ -98,17 +104,14 @@ def _on_device(function, context_position, device):
     return call
 
 
-_BINDING = {name: getattr(_native, name) for name in CONTEXT_POSITIONS}
-
-
 def emulated(model):
     """A context in which gfx942, gfx942-mi308, gfx950 or gfx90a serves CPU tensors."""
     device = find_device(model)
     wrapped = {
-        name: _on_device(_BINDING[name], position, device)
+        name: _on_device(inspect.unwrap(getattr(_binding(), name)), position, device)
         for name, position in CONTEXT_POSITIONS.items()
     }
-    return mock.patch.multiple(_native, **wrapped)
+    return mock.patch.multiple(_binding(), **wrapped)
 
 
 @contextlib.contextmanager

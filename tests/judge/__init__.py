@@ -14,9 +14,10 @@ from .accuracy import (
 )
 from .case import Case
 from .inputs import Inputs, make_inputs
-from .target import FUSED, Target
+from .target import EMULATED_GPU, FUSED, Target
 
 __all__ = [
+    "EMULATED_GPU",
     "FUSED",
     "Case",
     "Inputs",

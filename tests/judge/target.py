@@ -11,6 +11,8 @@ import torch
 import transformer_engine_rocm.pytorch as te
 
 FUSED = ("ck-v3", "ck-v2", "aotriton")
+# Set by tests/emulator/run, under which that GPU serves CPU tensors.
+EMULATED_GPU = os.environ.get("EMULATED_GPU")
 
 
 class Target(NamedTuple):
@@ -19,7 +21,7 @@ class Target(NamedTuple):
 
     @classmethod
     def general(cls, device):
-        return cls("ck-v2" if device == "cpu" else "aotriton", device)
+        return cls("ck-v2" if device == "cpu" and not EMULATED_GPU else "aotriton", device)
 
     def __str__(self):
         return f"{self.backend}-{self.device}"
@@ -30,7 +32,8 @@ class Target(NamedTuple):
         try:
             yield
         except ValueError as error:
-            if self.backend not in ("ck-v3", "flash") or "No attention backend" not in str(error):
+            may_refuse = self.backend not in (None, "unfused", self.general(self.device).backend)
+            if not may_refuse or "No attention backend" not in str(error):
                 raise
             lines = [line.strip() for line in str(error).splitlines()]
             pytest.skip(next(line for line in lines if line.startswith(self.backend)))

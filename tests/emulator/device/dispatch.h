@@ -8,7 +8,7 @@ namespace emulator {
 
 // Timings that the hardware is free to choose. A sound kernel gives one result under all of them.
 struct Schedule {
-  int turn = 64;  // Instructions by which one wave may get ahead of the others.
+  int turn = 64;          // Instructions by which one wave may get ahead of the others.
   bool reversed = false;  // The last workgroup and the last wave go first.
   bool eager_lds_loads = false;
 };
