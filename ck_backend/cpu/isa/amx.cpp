@@ -65,7 +65,7 @@ struct Amx : Bf16Words<Amx> {
 }  // namespace
 
 constinit const Kernels kAmxKernels =
-    instantiate<Amx>({.queries = 64, .keys = 128, .chunk_bytes = 512 << 10, .skew = 16},
-                     {.queries = 128, .keys = 128, .chunk_bytes = 768 << 10, .skew = 16});
+    instantiate<Amx>({.queries = 64, .keys = 128, .chunk_bytes = 768 << 10, .skew = 16},
+                     {.queries = 64, .keys = 128, .chunk_bytes = 1024 << 10, .skew = 16});
 
 }  // namespace te_rocm::cpu

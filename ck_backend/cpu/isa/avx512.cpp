@@ -18,7 +18,7 @@ struct Avx512 : Avx512Vectors<Avx512> {
 }  // namespace
 
 constinit const Kernels kAvx512Kernels =
-    instantiate<Avx512>({.queries = 64, .keys = 64, .chunk_bytes = 512 << 10, .skew = 16},
+    instantiate<Avx512>({.queries = 64, .keys = 128, .chunk_bytes = 512 << 10, .skew = 16},
                         {.queries = 64, .keys = 64, .chunk_bytes = 1024 << 10, .skew = 16});
 
 }  // namespace te_rocm::cpu
