@@ -1,6 +1,7 @@
 """PyTorch's fused `scaled_dot_product_attention` kernels, for the calls that they get right."""
 
 import operator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,6 +40,9 @@ def refusals(problem: Problem) -> list[str]:
         "softcap": problem.softcap > 0,
         "sinks": problem.softmax_type != "vanilla",
         "dropout, whose rate they round but do not rescale by": problem.dropout > 0,
+        "fp32 on a GPU, whose gradients lose accuracy on large scores": (
+            q.is_cuda and q.dtype == torch.float32
+        ),
         "a scale that is not positive": problem.scale <= 0,
         "returning the log-sum-exp or the max logit": problem.wants_lse or problem.wants_row_max,
         "empty inputs": q.numel() == 0 or problem.k.numel() == 0,
@@ -97,9 +101,18 @@ def attend(problem: Problem) -> Result:
     out = torch.nn.functional.scaled_dot_product_attention(
         _aligned(q), _aligned(k), _aligned(v), visible, is_causal=causal, scale=problem.scale
     )
+    if out.is_cuda and out.requires_grad and is_eager(q, k, v):
+        out.register_hook(partial(_with_strides, strides=out.stride()))
     if is_keyless is not None:
         out = out.masked_fill(is_keyless, 0.0)
     return queries.scatter(out), None, None
+
+
+def _with_strides(d_out: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """PyTorch's cuDNN backward faults, or returns NaN, on a gradient laid out unlike the output."""
+    if d_out.stride() == strides and d_out.storage_offset() % _ALIGNMENT == 0:
+        return d_out
+    return d_out.new_empty_strided(d_out.shape, strides).copy_(d_out)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
