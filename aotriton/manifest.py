@@ -46,24 +46,17 @@ class Variant:
         return (*ATTENTION_KERNELS, "bwd_dbias") if takes_bias else ATTENTION_KERNELS
 
 
+_ALIGNED_BIAS = _PLAIN & ~Feature.UNALIGNED_BIAS
+_BIAS = Feature.POST_SCALE_BIAS | Feature.EARLY_SCALE
+_SCORED = _PLAIN | Feature.ALIBI | Feature.SOFTCAP
+
 VARIANTS = (
     Variant("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, architectures=("sm_90",)),
     Variant("plain", _HALF, _COMMON_HEADS, _PLAIN),
     Variant("dropout", _HALF, _square(64, 128), _PLAIN, always=Feature.DROPOUT),
-    Variant(
-        "bias",
-        _HALF,
-        _square(64, 128),
-        _PLAIN & ~Feature.UNALIGNED_BIAS,
-        always=Feature.POST_SCALE_BIAS | Feature.EARLY_SCALE,
-    ),
-    Variant(
-        "scored",
-        _HALF,
-        _square(64, 128, 256),
-        _PLAIN | Feature.ALIBI | Feature.SOFTCAP,
-        always=Feature.EARLY_SCALE,
-    ),
+    Variant("bias", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS),
+    Variant("bias_dropout", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS | Feature.DROPOUT),
+    Variant("scored", _HALF, _square(64, 128, 256), _SCORED, always=Feature.EARLY_SCALE),
     Variant("featured", _HALF, _square(64, 128, 256), _ALIGNED),
     Variant(
         "tf32",

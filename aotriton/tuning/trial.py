@@ -49,7 +49,7 @@ class Trial:
             offsets = torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.length
             options |= {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
             options["attn_mask_type"] = "padding_causal" if shape.mask == "causal" else "padding"
-        if image.variant in ("dropout", "featured"):
+        if image.variant in ("dropout", "bias_dropout", "featured"):
             options |= {"attention_dropout": 0.1, "rng_state": torch.tensor([1, 2], device="cuda")}
         if (image.always | image.optional) & Feature.POST_SCALE_BIAS:
             tensors["b"] = random(1, shape.heads, shape.length, shape.length)
