@@ -69,6 +69,10 @@ class Image:
         return self.architecture.startswith("gfx")
 
     @property
+    def is_rdna(self) -> bool:
+        return self.architecture.startswith("gfx1")
+
+    @property
     def tensor_maps(self) -> bool:
         return not self.optional & Feature.NO_TENSOR_MAPS
 

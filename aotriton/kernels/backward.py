@@ -51,7 +51,7 @@ def _load_queries(
 ) -> QuerySide:
     q = load_block(p.q, maps.q, tile, head, IMAGE.head_dim_qk, IMAGE)
     d_out = load_block(p.d_out, maps.d_out, tile, head, IMAGE.head_dim_v, IMAGE)
-    return QuerySide(tile, head, q, d_out, load_statistics(p, tile, head))
+    return QuerySide(tile, head, q, d_out, load_statistics(p, tile, head, IMAGE))
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _differentiate(
     scores = hide_outside(band, scores, own, streamed, IMAGE)
     if KEYS_ON_ROWS:
         # As columns these take many registers, so they are loaded at the last moment.
-        row = spread(load_statistics(p, queries.tile, queries.head), 0)
+        row = spread(load_statistics(p, queries.tile, queries.head, IMAGE), 0)
     else:
         row = spread(queries.statistics, 1)
     weights = recompute_weights(scores, p.late_scale, row.lse, row.residual, IMAGE)

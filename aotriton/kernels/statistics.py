@@ -43,8 +43,23 @@ def _load_records(p: Params, first_record: tl.tensor, wanted: tl.tensor) -> RowS
 
 
 @triton.jit
-def load_statistics(p: Params, queries: Tile, head: tl.tensor) -> RowStatistics:
-    return _load_records(p, _first_record(p, queries, head), queries.rows < queries.span.extent)
+def _load_fields(p: Params, first_record: tl.tensor, wanted: tl.tensor) -> RowStatistics:
+    fields = p.statistics.records + (first_record + tl.arange(0, wanted.shape[0])) * 4
+    return RowStatistics(
+        tl.load(fields, mask=wanted, other=0.0),
+        tl.load(fields + 1, mask=wanted, other=0.0),
+        tl.load(fields + 2, mask=wanted, other=0.0),
+        tl.load(fields + 3, mask=wanted, other=0.0),
+    )
+
+
+@triton.jit
+def load_statistics(
+    p: Params, queries: Tile, head: tl.tensor, IMAGE: tl.constexpr
+) -> RowStatistics:
+    # Triton fails to split a record into the layout of RDNA's matrix instructions.
+    load: tl.constexpr = _load_fields if IMAGE.is_rdna else _load_records
+    return load(p, _first_record(p, queries, head), queries.rows < queries.span.extent)
 
 
 @triton.jit
