@@ -40,6 +40,7 @@ VARIANT_CASES = {
     "plain": BASE,
     "dropout": SHORT.but(dropout=0.2),
     "bias": SHORT.but(bias_type="post_scale_bias", keys=152),
+    "bias_dropout": SHORT.but(bias_type="post_scale_bias", keys=152, dropout=0.2),
     "scored": SHORT.but(bias_type="alibi", softcap=5),
     "featured": EVERYTHING,
     "tf32": SHORT.but(bias_type="post_scale_bias"),
@@ -53,6 +54,10 @@ MAY_SPILL = "_fp32_d512"
 
 def forward_images(folder):
     return sorted(path.stem for path in folder.glob("attn_fwd_*.hsaco"))
+
+
+def variant_of(forward_image):
+    return FORWARD_IMAGE.fullmatch(forward_image)[1]
 
 
 def check_image(forward_image):
@@ -92,11 +97,15 @@ def build_sample(architecture, output):
     return output / architecture
 
 
+def test_every_variant_has_a_case():
+    images = forward_images(emulation.image_folder("gfx942"))
+    assert {variant_of(image) for image in images} == set(VARIANT_CASES)
+
+
 @pytest.mark.parametrize("variant", [name for name in VARIANT_CASES if name != "tf32"])
 def test_every_image_of_a_variant(emulated_gpu, variant):
-    images = [
-        each for each in forward_images(emulation.image_folder(emulated_gpu)) if variant in each
-    ]
+    folder = emulation.image_folder(emulated_gpu)
+    images = [each for each in forward_images(folder) if variant_of(each) == variant]
     assert images
     for image in images:
         check_image(image)
@@ -166,3 +175,11 @@ def test_sample_runs_on_gfx90a(tmp_path, monkeypatch):
     with emulation.emulated("gfx90a"):
         for image in forward_images(folder):
             check_image(image)
+
+
+@pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201"])
+def test_sample_builds_for_rdna(tmp_path, architecture):
+    images = list(build_sample(architecture, tmp_path).glob("*16_d[0-9]*.hsaco"))
+    assert images
+    for image in images:
+        assert any("v_wmma" in loop for loop in loops_of(disassemble(image))), image.name
