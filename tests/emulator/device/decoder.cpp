@@ -198,6 +198,10 @@ void parse(Instruction& instruction, uint32_t first_word) {
   }
   for (size_t n = 1; n < tokens.size(); ++n) parse_token(instruction, tokens[n]);
   if (opcode->form == Form::kAccumulates) instruction.operands.push_back(instruction.operands[0]);
+  if (opcode->form == Form::kWritesHalf) {
+    instruction.operands[0].field = {bit(instruction.op_sel, 3) ? 16 : 0, 16};
+    instruction.unused_bits = Instruction::kPreserve;
+  }
   if ((instruction.modifiers & ~opcode->accepts) != 0) reject("modifier on", mnemonic);
   instruction.opcode = opcode;
 }

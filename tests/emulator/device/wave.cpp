@@ -140,17 +140,11 @@ void Wave::set_result(const Instruction& instruction, Lanes<T> values) {
   const auto bits = std::bit_cast<Lanes<BitsOf<T>>>(values);
   Lanes<uint32_t> words = per_lane([&](int lane) { return static_cast<uint32_t>(bits[lane]); });
 
-  Field field = result.field;
-  Instruction::Unused unused = instruction.unused_bits;
-  // A 16-bit result clears the other half, except that of an instruction with three sources.
-  if (sizeof(T) == 2 && instruction.operands.size() == 4 &&
-      instruction.text.find("_legacy") == std::string::npos) {
-    field = {bit(instruction.op_sel, 3) ? 16 : 0, 16};
-    unused = Instruction::kPreserve;
-  }
-  if (field.bits < 32) {
+  if (result.field.bits < 32) {
     const Lanes<uint32_t>& old = vectors[result.index];
-    words = per_lane([&](int lane) { return insert(words[lane], old[lane], field, unused); });
+    words = per_lane([&](int lane) {
+      return insert(words[lane], old[lane], result.field, instruction.unused_bits);
+    });
   }
   set_word(result, 0, words, lanes);
   if constexpr (sizeof(T) == 8) {

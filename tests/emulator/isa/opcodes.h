@@ -13,6 +13,7 @@ enum class Form {
   kPlain,
   kTwoResults,   // A scalar result follows the vector one.
   kAccumulates,  // The result is also the last source.
+  kWritesHalf,   // Other 16-bit results clear the rest of their register.
   kImmediate,    // `offset` is the encoding's low 16 bits, which LLVM prints symbolically.
 };
 

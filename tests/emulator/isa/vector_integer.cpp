@@ -152,7 +152,7 @@ void add_bits(OpcodeTable& table) {
   table.add("v_and_or_b32", lanewise([](u32 a, u32 b, u32 c) { return (a & b) | c; }));
   table.add("v_bfi_b32", lanewise([](u32 a, u32 b, u32 c) { return (a & b) | (~a & c); }));
   table.add("v_bitop3_b32", {apply_truth_table<u32>, kTruthTable});
-  table.add("v_bitop3_b16", {apply_truth_table<u16>, kTruthTable});
+  table.add("v_bitop3_b16", {apply_truth_table<u16>, kTruthTable, Form::kWritesHalf});
   table.add("v_perm_b32", lanewise([](u32 a, u32 b, u32 c) { return permute_bytes(a, b, c); }));
   table.add("v_bfrev_b32", lanewise([](u32 a) { return reverse_bits(a); }));
   table.add("v_bcnt_u32_b32", lanewise([](u32 a, u32 b) { return std::popcount(a) + b; }));
@@ -182,9 +182,9 @@ void add_halfwords(OpcodeTable& table) {
   table.add("v_sub_u16", lanewise([](u16 a, u16 b) -> u16 { return a - b; }));
   table.add("v_subrev_u16", lanewise([](u16 a, u16 b) -> u16 { return b - a; }));
   table.add("v_mul_lo_u16", lanewise([](u16 a, u16 b) -> u16 { return u32{a} * b; }));
-  for (const char* name : {"v_mad_u16", "v_mad_legacy_u16"}) {
-    table.add(name, lanewise([](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; }));
-  }
+  const auto mad = [](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; };
+  table.add("v_mad_u16", lanewise(mad, Form::kWritesHalf));
+  table.add("v_mad_legacy_u16", lanewise(mad));
   table.add("v_lshlrev_b16", lanewise([](u16 n, u16 a) -> u16 { return a << n % 16; }));
   table.add("v_lshrrev_b16", lanewise([](u16 n, u16 a) -> u16 { return a >> n % 16; }));
   table.add("v_ashrrev_i16", lanewise([](u16 n, i16 a) -> i16 { return a >> n % 16; }));
