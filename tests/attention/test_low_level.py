@@ -116,6 +116,25 @@ def test_backward_overwrites_the_buffers_that_it_is_given(device):
     passes.judge(out, gradients)
 
 
+def test_backward_fills_a_buffer_whose_last_axis_is_strided(device):
+    passes = Passes(PADDED, device)
+    out, aux = passes.forward()
+    dk = out.new_full(out.mT.shape, torch.nan).mT
+    gradients = passes.backward(out, aux, dk=dk)
+    assert gradients[1] is dk
+    passes.judge(out, gradients)
+
+
+def test_backward_refuses_a_buffer_that_is_in_use():
+    passes = Passes(PADDED, "cpu")
+    out, aux = passes.forward()
+    with pytest.raises(ValueError, match="dq shares memory with o"):
+        passes.backward(out, aux, dq=out)
+    buffer = torch.empty_like(out)
+    with pytest.raises(ValueError, match="dv shares memory with dk"):
+        passes.backward(out, aux, dk=buffer, dv=buffer)
+
+
 def test_backward_takes_a_log_sum_exp_from_elsewhere(device):
     passes = Passes(PADDED, device)
     out, (lse, rng_state) = passes.forward()
@@ -130,7 +149,6 @@ def test_backward_takes_a_log_sum_exp_from_elsewhere(device):
         ({"dq": torch.zeros(1, dtype=torch.bfloat16)}, ValueError, r"dq has shape \[1\]"),
         ({"dk": torch.zeros(2, 83, 4, 64)}, TypeError, "dk has dtype torch.float32"),
         ({"dv": torch.zeros(64).bfloat16().expand(2, 83, 4, 64)}, ValueError, "dv has strides"),
-        ({"dv": torch.zeros(2, 83, 64, 4).bfloat16().mT}, ValueError, "dv has a strided last axis"),
         ({"attn_bias_type": "post_scale_bias"}, ValueError, "aux_ctx_tensors has 2 entries"),
         ({"qkv_layout": "bhsd"}, ValueError, "qkv_layout is 'bhsd'"),
         ({"qkv_layout": "paged_kv_bshd_bshd_bshd"}, NotImplementedError, "paged"),

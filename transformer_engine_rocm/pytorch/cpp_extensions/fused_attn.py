@@ -188,14 +188,22 @@ def fused_attn_bwd(
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
     statistics = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
 
+    given = {"dq": dq, "dk": dk, "dv": dv}
+    _check_buffers(given, {"q": q, "k": k, "v": v, "o": o, "d_o": d_o})
+    # The kernels write adjacent channels; any other buffer gets a copy.
+    in_place = [each if each is None or each.stride(-1) == 1 else None for each in given.values()]
     gradients = _launch.allocate_gradients(
-        problem, (dq is None, dk is None, dv is None, True, True)
+        problem, [each is None for each in in_place] + [True] * 2
     )
-    for n, (name, buffer, like) in enumerate((("dq", dq, q), ("dk", dk, k), ("dv", dv, v))):
+    for n, buffer in enumerate(in_place):
         if buffer is not None:
-            gradients[n] = _check_buffer(name, buffer, like)
+            gradients[n] = buffer
     buffers = (o, statistics, d_o, None, *gradients)
     _launch.launch(problem, _launch.BACKWARD, buffers, deterministic=bool(deterministic))
+    for n, (buffer, written) in enumerate(zip(given.values(), gradients, strict=False)):
+        if buffer is not None and written is not None and written is not buffer:
+            buffer.detach().copy_(written)
+            gradients[n] = buffer
     d_sinks = gradients[4]
     return (*gradients[:4], None if d_sinks is None else d_sinks.view(1, -1, 1, 1))
 
@@ -263,9 +271,17 @@ def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor
     return torch.stack([plane, torch.where(plane == original[0], original[1], 0.0)])
 
 
-def _check_buffer(name: str, buffer: Tensor, like: Tensor) -> Tensor:
-    check_shape(name, check_tensor(name, buffer, like, (like.dtype,)), like.shape, "its input's")
-    sizes_and_strides = zip(buffer.shape, buffer.stride(), strict=True)
-    if buffer.numel() and any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
-        raise ValueError(f"{name} has strides {buffer.stride()}; expected no broadcast axis")
-    return buffer
+def _check_buffers(buffers: dict[str, Tensor | None], inputs: dict[str, Tensor]) -> None:
+    owners = {tensor.data_ptr(): name for name, tensor in inputs.items() if tensor.numel()}
+    for (name, buffer), like in zip(buffers.items(), inputs.values(), strict=False):
+        if buffer is None:
+            continue
+        check_tensor(name, buffer, like, (like.dtype,))
+        if check_shape(name, buffer, like.shape, "its input's").numel() == 0:
+            continue
+        sizes_and_strides = zip(buffer.shape, buffer.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
+            raise ValueError(f"{name} has strides {buffer.stride()}; expected no broadcast axis")
+        owner = owners.setdefault(buffer.data_ptr(), name)
+        if owner != name:
+            raise ValueError(f"{name} shares memory with {owner}; expected memory of its own")
