@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, assert_ran, assert_result, make_inputs, unwritten_is_nan
+from judge import Case, Target, assert_ran, assert_result, make_inputs, unwritten_is_nan
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.cpp_extensions.fused_attn import (
@@ -169,3 +169,22 @@ def test_backend_that_cannot_run_gives_its_reason():
     passes.backend = FusedAttnBackend["No_Backend"]
     with pytest.raises(ValueError, match="fused_attention_backend is -1"):
         passes.forward()
+
+
+@pytest.mark.parametrize("flag, index", [("FWD", 0), ("BWD", 1)])
+def test_v3_flags_choose_between_the_versions_of_ck(monkeypatch, flag, index):
+    Target("ck-v3", "cpu").or_skip()
+    monkeypatch.setenv(f"NVTE_CK_USES_{flag}_V3", "0")
+    passes = Passes(PADDED, "cpu")
+    with te.record_attention() as calls:
+        passes.backward(*passes.forward())
+    assert (calls[index].backend, calls[1 - index].backend) == ("ck-v2", "ck-v3")
+
+
+def test_lengths_need_a_padding_mask_type(device):
+    x = torch.randn(6, 2, 1, 8, device=device)
+    lengths = torch.tensor([0, 2, 8], dtype=torch.int32, device=device)
+    out, _ = fused_attn_fwd(
+        False, 6, 6, lengths, lengths, x, x, x, x.dtype, None, attn_mask_type="causal"
+    )
+    assert torch.equal(out, te.attention(x, x, x))

@@ -1,4 +1,4 @@
-"""The environment variables that choose between the fused, flash and unfused families."""
+"""The environment variables that the Python layer reads. The C++ library reads its own."""
 
 import functools
 from typing import NamedTuple
@@ -10,6 +10,8 @@ _SWITCH_DEFAULTS = {
     "NVTE_FLASH_ATTN": True,
     "NVTE_UNFUSED_ATTN": True,
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": True,
+    "NVTE_CK_USES_FWD_V3": True,
+    "NVTE_CK_USES_BWD_V3": True,
     "NVTE_DEBUG": False,
 }
 _SWITCH_VALUES = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
@@ -20,6 +22,8 @@ class Flags(NamedTuple):
     flash: bool
     unfused: bool
     allow_nondeterminism: bool
+    ck_uses_fwd_v3: bool
+    ck_uses_bwd_v3: bool
     debug: bool
     log_level: int
 
@@ -33,13 +37,14 @@ def read_flags() -> Flags:
 def _parse(environment: bytes) -> Flags:
     entries = environment.decode(errors="replace").split("\0")
     values = dict(entry.partition("=")[::2] for entry in entries)
-    fused, flash, unfused, allow_nondeterminism, debug = (
+    fused, flash, unfused, nondeterminism, fwd_v3, bwd_v3, debug = (
         _switch(name, values.get(name, "")) for name in _SWITCH_DEFAULTS
     )
     level = values.get("NVTE_DEBUG_LEVEL", "")
     if level not in ("", "0", "1", "2"):
         raise ValueError(f"NVTE_DEBUG_LEVEL is {level!r}; expected 0, 1 or 2")
-    return Flags(fused, flash, unfused, allow_nondeterminism, debug, int(level or 0) * debug)
+    log_level = int(level or 0) * debug
+    return Flags(fused, flash, unfused, nondeterminism, fwd_v3, bwd_v3, debug, log_level)
 
 
 def _switch(name: str, value: str) -> bool:

@@ -12,6 +12,8 @@ from ..attention._arguments import describe
 from ..attention._checks import check_option, check_shape, check_tensor, reject_unimplemented
 from ..attention._dispatch import max_logit
 from ..attention._dropout import dropout_state
+from ..attention._flags import read_flags
+from ..attention._masks import parse_mask_type
 from ..attention._problem import DTYPES, Problem
 
 __all__ = ["FusedAttnBackend", "fused_attn_bwd", "fused_attn_fwd"]
@@ -94,7 +96,7 @@ def fused_attn_fwd(
         (attn_scale, softcap, dropout if is_training else 0.0),
         window_size,
         bottom_right_diagonal,
-        fused_attention_backend,
+        _backend_name(fused_attention_backend, _launch.FORWARD),
     )
     if problem.dropout > 0:
         rng_state = dropout_state(q.device, rng_gen)
@@ -181,7 +183,7 @@ def fused_attn_bwd(
         (attn_scale, softcap, dropout),
         window_size,
         bottom_right_diagonal,
-        fused_attention_backend,
+        _backend_name(fused_attention_backend, _launch.BACKWARD),
     )
     out_shape, statistics_shape = _launch.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
@@ -216,22 +218,17 @@ def _describe(
     numbers: tuple[float | None, float, float],
     window_size: tuple[int, int],
     bottom_right_diagonal: bool | None,
-    backend: int | None,
+    backend: str | None,
 ) -> Problem:
     q, k, v, bias, sinks, rng_state = tensors
     qkv_layout, bias_type, attn_mask_type, softmax_type = kinds
     scale, softcap, dropout = numbers
     reject_unimplemented(**{"A paged qkv_layout": str(qkv_layout).startswith("paged_kv_")})
     q_format, kv_format = _LAYOUTS[check_option("qkv_layout", qkv_layout, _LAYOUTS)]
-    if backend not in _BACKEND_NAMES:
-        raise ValueError(
-            f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
-            "FusedAttnBackend['AOTriton'] or None"
-        )
     if not (check_tensor("q", q, q, DTYPES).is_cpu or q.is_cuda):
         raise ValueError(f"q is on {q.device}; expected the CPU or a GPU")
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        return describe(
+        problem = describe(
             q,
             k,
             v,
@@ -253,8 +250,24 @@ def _describe(
             None if softmax_type == "off-by-one" else sinks,
             dropout,
             rng_state,
-            _BACKEND_NAMES[backend],
+            backend,
         )
+    if "thd" in (q_format, kv_format) or parse_mask_type(attn_mask_type).padding:
+        return problem
+    # Upstream's callers always pass lengths, which without padding only give the batch size.
+    return problem._replace(cu_seqlens_q=None, cu_seqlens_kv=None)
+
+
+def _backend_name(backend: int | None, direction: int) -> str | None:
+    """Both versions of CK share one value, so their flags still choose between them."""
+    if backend not in _BACKEND_NAMES:
+        raise ValueError(
+            f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
+            "FusedAttnBackend['AOTriton'] or None"
+        )
+    flags = read_flags()
+    uses_v3 = flags.ck_uses_fwd_v3 if direction == _launch.FORWARD else flags.ck_uses_bwd_v3
+    return "ck-v2" if backend == FusedAttnBackend["CK"] and not uses_v3 else _BACKEND_NAMES[backend]
 
 
 def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor:
