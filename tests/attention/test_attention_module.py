@@ -8,6 +8,7 @@ import io
 import pickle
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -16,7 +17,6 @@ from judge import Case, assert_accurate, assert_ran, assert_result, formula, mak
 
 import transformer_engine_rocm
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _tracing
 from transformer_engine_rocm.pytorch.attention.dot_product_attention.utils import (
     check_set_window_size,
 )
@@ -154,10 +154,11 @@ def test_cross_attention_never_shares_one_padding_mask():
         ("arbitrary", (-1, 0), (-1, -1), True),
     ],
 )
-def test_window_corrections(monkeypatch, recwarn, mask_type, given, used, warns):
-    monkeypatch.setattr(_tracing, "_warned", set())
-    assert check_set_window_size(mask_type, given) == used
-    assert len(recwarn) == warns
+def test_window_corrections(mask_type, given, used, warns):
+    for _ in range(2):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert check_set_window_size(mask_type, given) == used
+        assert len(caught) == warns
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ._checks import check_integer, check_option
-from ._tracing import warn_once
+from ._tracing import warn
 
 # Longer than any sequence, and small enough to add to a position.
 _WIDEST_WINDOW = 1 << 30
@@ -54,7 +54,7 @@ def resolve_window(mask_type: MaskType, window_size: Sequence[int] | None) -> tu
 
     if left == -1 and right <= 0:
         if right != default[1]:
-            warn_once(f"window_size is read as {default} with attn_mask_type={mask_type.name!r}")
+            warn(f"window_size is read as {default} with attn_mask_type={mask_type.name!r}")
         return default
     if left == -1 or (right == -1 and not mask_type.causal):
         bounded = "(left >= 0, 0)" if mask_type.causal else "(left >= 0, right >= 0)"
@@ -63,6 +63,6 @@ def resolve_window(mask_type: MaskType, window_size: Sequence[int] | None) -> tu
             f"with attn_mask_type={mask_type.name!r}"
         )
     if mask_type.causal and right != 0:
-        warn_once(f"window_size is read as (left, 0) with attn_mask_type={mask_type.name!r}")
+        warn(f"window_size is read as (left, 0) with attn_mask_type={mask_type.name!r}")
         right = 0
     return min(left, _WIDEST_WINDOW), min(right, _WIDEST_WINDOW)

@@ -37,10 +37,16 @@ def is_transformed() -> bool:
 
 
 @run_at_trace_time
-def warn_once(message: str, topic: str = "") -> bool:
-    """Warns unless the topic, by default the message itself, has had its warning."""
-    is_new = (topic or message) not in _warned
+def warn(message: str) -> bool:
+    """`warnings.warn`, without a graph break."""
+    warnings.warn(message, stacklevel=2)
+    return True
+
+
+def warn_once(message: str, topic: str) -> bool:
+    """Warns unless the topic has had its warning."""
+    is_new = topic not in _warned
     if is_new:
-        _warned.add(topic or message)
+        _warned.add(topic)
         warnings.warn(message, stacklevel=2)
     return is_new
