@@ -64,7 +64,7 @@ BAD_VALUES = [
     (PADDED, "cu_seqlens_q is None.*attention_mask"),
     ({"attention_mask": PAIRS.bool(), **PADDED}, r"expected \[2, 1, 1, 6\]"),
     ({"q": X[:3], "attention_mask": PADDING, **PADDED}, r"a \(queries, keys\) pair"),
-    ({"q": X[:3], "cu_seqlens_q": offsets(0, 3, 6)}, "cu_seqlens_kv is None"),
+    ({"q": X[:3], "cu_seqlens_q": offsets(0, 3, 6), **PADDED}, "cu_seqlens_kv is None"),
     ({"attention_mask": PAIRS[:, :3].bool()}, r"broadcasts to \[2, 4, 6, 6\]"),
     ({"core_attention_bias": PAIRS}, "core_attention_bias_type is 'no_bias'"),
     ({"core_attention_bias": PAIRS[None], **BIAS}, "core_attention_bias has shape"),

@@ -147,3 +147,24 @@ def test_forward_arguments_override_the_constructor():
     comparison = Comparison(layer_type="decoder", **wanted)
     comparison.layer = make_layer(layer_type="decoder")
     comparison.check(**wanted)
+
+
+@pytest.mark.parametrize("backend", [None, "flash", "unfused"])
+def test_padded_decoder_reads_a_whole_encoder_output(backend):
+    layer = te.TransformerLayer(
+        16,
+        32,
+        2,
+        layer_type="decoder",
+        self_attn_mask_type="padding_causal",
+        device="cpu",
+        backend=backend,
+    ).eval()
+    x, memory = torch.randn(9, 2, 16), torch.randn(5, 2, 16)
+    out = layer(x, encoder_output=memory, cu_seqlens_q=torch.tensor([0, 4, 13], dtype=torch.int32))
+    alone = layer(
+        x[:4, :1],
+        encoder_output=memory[:, :1],
+        cu_seqlens_q=torch.tensor([0, 4], dtype=torch.int32),
+    )
+    torch.testing.assert_close(out[:4, :1], alone)

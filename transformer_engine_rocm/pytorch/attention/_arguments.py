@@ -269,7 +269,8 @@ def _lengths(
     if cu_kv is None and may_share:
         cu_kv = cu_q
         padded_kv = padded_q if padded_kv is None else padded_kv
-    if cu_q is None or cu_kv is None:
+    # Without a padding type, dense keys that have no lengths of their own are whole.
+    if cu_q is None or (cu_kv is None and (mask_type.padding or packed_kv)):
         name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
         other_way = "" if packed_q or packed_kv else ", or a padding mask type and attention_mask"
         raise ValueError(f"{name} is None; expected int32 cumulative lengths{other_way}")
