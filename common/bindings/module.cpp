@@ -3,6 +3,9 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
 
 #include "problem_reader.h"
 
@@ -13,9 +16,27 @@ struct NoBackend : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The library's message, with the names that its fields have as Python arguments.
+std::string with_argument_names(std::string message) {
+  constexpr std::pair<std::string_view, std::string_view> kNames[] = {
+      {"queries.cu_seqlens_padded", "cu_seqlens_q_padded"},
+      {"keys.cu_seqlens_padded", "cu_seqlens_kv_padded"},
+      {"queries.cu_seqlens", "cu_seqlens_q"},
+      {"keys.cu_seqlens", "cu_seqlens_kv"},
+      {"queries.max_length", "max_seqlen_q"},
+      {"keys.max_length", "max_seqlen_kv"}};
+  for (const auto& [member, argument] : kNames) {
+    const size_t at = message.find(member);
+    if (at != std::string::npos) message.replace(at, member.size(), argument);
+  }
+  return message;
+}
+
 void raise_unless_ok(NVTEAttnStatus status) {
   if (status == NVTE_ATTN_OK) return;
-  if (status == NVTE_ATTN_BAD_ARGUMENT) throw py::value_error(nvte_attn_last_error());
+  if (status == NVTE_ATTN_BAD_ARGUMENT) {
+    throw py::value_error(with_argument_names(nvte_attn_last_error()));
+  }
   if (status == NVTE_ATTN_NO_BACKEND) throw NoBackend(nvte_attn_last_error());
   throw std::runtime_error(nvte_attn_last_error());
 }

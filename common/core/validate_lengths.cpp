@@ -45,13 +45,14 @@ void validate_side(const char* name, const Sequences& side, const Problem& probl
   }
   for (int64_t n = 0; n < problem.batch; ++n) {
     const int32_t length = lengths[n + 1] - lengths[n];
-    const auto require_at_most = [&](int64_t limit, const char* source) {
+    const auto require_at_most = [&](int64_t limit, const char* source, const char* field) {
       require(length <= limit, name, ".cu_seqlens gives sequence ", n, " a length of ", length,
-              "; expected at most ", limit, source);
+              "; expected at most ", limit, source, name, field);
     };
-    require_at_most(side.max_length,
-                    side.packed ? ", its max_length (max_seqlen)" : ", the tensor's rows");
-    if (!slots.empty()) require_at_most(slots[n + 1] - slots[n], ", its slot in cu_seqlens_padded");
+    require_at_most(side.max_length, ", from ", side.packed ? ".max_length" : ".rows");
+    if (!slots.empty()) {
+      require_at_most(slots[n + 1] - slots[n], ", its slot in ", ".cu_seqlens_padded");
+    }
   }
 }
 

@@ -118,9 +118,32 @@ def test_bad_argument(error, arguments, message, backend):
 def test_bad_lengths_raise_on_the_cpu_and_in_debug_mode(device, monkeypatch, fault, backend):
     if device != "cpu":
         monkeypatch.setenv("NVTE_DEBUG", "1")
-    with te.record_attention() as calls, pytest.raises(ValueError, match="cu_seqlens"):
+    with te.record_attention() as calls, pytest.raises(ValueError, match="cu_seqlens_q"):
         attend(BAD_LENGTHS[fault] | {"backend": backend}, device)
     assert not calls
+
+
+@pytest.mark.parametrize("backend", [None, "unfused"])
+@pytest.mark.parametrize(
+    "fault, name", [("over max_seqlen", "max_seqlen_q"), ("over its slot", "cu_seqlens_q_padded")]
+)
+def test_lengths_that_are_too_long_name_their_limit(fault, name, backend):
+    with pytest.raises(ValueError, match=name):
+        attend(BAD_LENGTHS[fault] | {"backend": backend})
+
+
+def test_modules_name_their_own_arguments():
+    module = te.DotProductAttention(4, 8)
+    with pytest.raises(TypeError, match="key_layer has dtype"):
+        module(X, X.half(), X)
+    with pytest.raises(ValueError, match="query_layer, key_layer and value_layer have shapes"):
+        module(X, X, X[:3])
+    with pytest.raises(ValueError, match="device is 'gpu'"):
+        te.DotProductAttention(4, 8, softmax_type="learnable", device="gpu")
+    with pytest.raises(ValueError, match="self_attn_mask_type is 'casual'"):
+        te.TransformerLayer(8, 8, 1, self_attn_mask_type="casual")
+    with pytest.raises(TypeError, match=r"max_seq_len is 2\.5"):
+        te.RotaryPositionEmbedding(8)(2.5)
 
 
 @pytest.mark.gpu
@@ -140,6 +163,8 @@ def test_size_limits_are_refused_at_once():
     keys = row.expand(2**29 + 1, 1, 1, 8)
     with pytest.raises(ValueError, match=str(2**29)):
         te.attention(row, keys, keys, backend="ck")
+    with pytest.raises(ValueError, match=str(2**29)):
+        te.attention(row.expand(2**50, 1, 1, 8), row, row)
     wide = torch.zeros(1, 1, 1, 513)
     with pytest.raises(ValueError, match="512"):
         te.attention(wide, wide, wide, backend="ck")

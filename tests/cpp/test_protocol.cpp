@@ -167,8 +167,8 @@ TEST(bad_cumulative_lengths_throw) {
   check("keys.cu_seqlens[2] is 4", "THD_THD_THD", 0, {0, 5, 4});
   check("ends at 91, past the buffer", "THD_THD_THD", 0, {0, 60, 91});
   check("sequence 1 a length of 71", "THD_THD_THD", 0, {0, 1, 72});
-  check("its slot in cu_seqlens_padded", "THD_THD_THD", 2, {0, 63, 70});
-  check("the tensor's rows", "BSHD_BSHD_BSHD", 0, {0, 71, 72});
+  check("its slot in keys.cu_seqlens_padded", "THD_THD_THD", 2, {0, 63, 70});
+  check("from keys.rows", "BSHD_BSHD_BSHD", 0, {0, 71, 72});
 }
 
 TEST(cumulative_lengths_may_start_above_zero) {

@@ -97,7 +97,7 @@ def test_import_paths():
     ],
 )
 def test_bad_constructor_argument_is_named(name, value, error):
-    with pytest.raises(error, match=starts_with(name)):
+    with pytest.raises(error, match=f"^{name} "):
         make_layer(**{"layer_type": "decoder", name: value})
 
 

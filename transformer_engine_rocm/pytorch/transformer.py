@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .attention._checks import check_number, check_option
+from .attention._masks import parse_mask_type
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS
 from .module import LayerNormMLP
@@ -105,6 +106,8 @@ class TransformerLayer(CompositeModule):
         super().__init__()
         check_option("layer_type", layer_type, ("encoder", "decoder"))
         check_option("attn_input_format", attn_input_format, TENSOR_FORMATS)
+        parse_mask_type(self_attn_mask_type, "self_attn_mask_type")
+        parse_mask_type(enc_dec_attn_mask_type, "enc_dec_attn_mask_type")
         check_number("hidden_dropout", hidden_dropout, 0, 1)
         check_number("drop_path_rate", drop_path_rate, 0, 1)
         if parallel_attention_mlp and (

@@ -26,6 +26,8 @@ SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 MAX_SOFTCAP = 1e30
 _FLOATS = (*DTYPES, torch.float64)
 _PAIR_AXES = "batch, heads, queries, keys"
+_FUNCTION_INPUTS = ("q", "k", "v")
+_MODULE_INPUTS = ("query_layer", "key_layer", "value_layer")
 
 
 class _Sequences(NamedTuple):
@@ -76,17 +78,19 @@ def describe(
     A module passes its (heads, KV heads, K head size, V head size), and gets merged heads.
     Every call pays for this function, so an absent feature costs one test here and no more.
     """
+    names = _FUNCTION_INPUTS if module_shape is None else _MODULE_INPUTS
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
+        for name, tensor in zip(names, (q, k, v), strict=True):
             check_tensor(name, tensor, q, _FLOATS)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         bias = _autocast(bias) if isinstance(bias, Tensor) else bias
-    batch, rows_q, rows_kv, head_shape = _check_inputs(q, k, v, q_format, kv_format)
+    batch, rows_q, rows_kv, head_shape = _check_inputs(q, k, v, q_format, kv_format, names)
     if module_shape is not None and head_shape != module_shape:
         raise ValueError(
-            f"The inputs have (heads, KV heads, K head size, V head size) = {head_shape}; expected "
-            f"{module_shape} from num_attention_heads, num_gqa_groups and kv_channels"
+            "query_layer, key_layer and value_layer have (heads, KV heads, K head size, V head "
+            f"size) = {head_shape}; expected {module_shape} from num_attention_heads, "
+            "num_gqa_groups and kv_channels"
         )
     heads, _, head_dim, _ = head_shape
 
@@ -183,7 +187,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 
 
 def _check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, q_format: str, kv_format: str
+    q: Tensor, k: Tensor, v: Tensor, q_format: str, kv_format: str, names: tuple[str, str, str]
 ) -> tuple[int, int, int, tuple[int, int, int, int]]:
     """Returns the batch size (-1 if packed), both row counts, and the head counts and sizes."""
     dtype, device, strided = q.dtype, q.device, torch.strided
@@ -194,9 +198,9 @@ def _check_inputs(
         and strided == q.layout == k.layout == v.layout
         and not (q.is_nested or k.is_nested or v.is_nested)
     ):
-        check_tensor("q", q, q, DTYPES)
-        check_tensor("k", k, q, (dtype,))
-        check_tensor("v", v, q, (dtype,))
+        check_tensor(names[0], q, q, DTYPES)
+        check_tensor(names[1], k, q, (dtype,))
+        check_tensor(names[2], v, q, (dtype,))
 
     q_batch_axis, q_head_axis, q_row_axis = AXES[check_option("qkv_format", q_format, AXES)]
     kv_batch_axis, kv_head_axis, kv_row_axis = AXES[kv_format]
@@ -219,8 +223,8 @@ def _check_inputs(
             head_shape = (heads, kv_heads, q_shape[-1], v_shape[-1])
             return kv_batch, q_shape[q_row_axis], k_shape[kv_row_axis], head_shape
     raise ValueError(
-        f"q, k and v have shapes {list(q_shape)}, {list(k_shape)} and {list(v_shape)} "
-        f"with qkv_format={q_format!r}; expected {expected}"
+        f"{names[0]}, {names[1]} and {names[2]} have shapes {list(q_shape)}, {list(k_shape)} and "
+        f"{list(v_shape)} with qkv_format={q_format!r}; expected {expected}"
     )
 
 

@@ -79,6 +79,10 @@ def attend(problem: Problem) -> Result:
         except ValueError as error:
             if not (isinstance(error, native.NoBackendError) or is_too_wide_to_fuse(problem)):
                 raise
+        except RuntimeError:
+            # An output past the size limits fails to allocate before the library can refuse it.
+            fused_verdicts(problem, q.dtype, q.device)
+            raise
     problem = inspect_lengths(problem, validate=q.is_cpu or (flags.debug and q.is_cuda))
     return _fall_back(problem, list_refusals(fused_verdicts(problem, q.dtype, q.device)), eager)
 

@@ -33,13 +33,13 @@ _MASK_TYPES = {
 }
 
 
-def parse_mask_type(attn_mask_type: str) -> MaskType:
+def parse_mask_type(attn_mask_type: str, name: str = "attn_mask_type") -> MaskType:
     if isinstance(attn_mask_type, str):
         if attn_mask_type in _MASK_TYPES:
             return _MASK_TYPES[attn_mask_type]
         attn_mask_type = attn_mask_type.replace(",", "_")
         attn_mask_type = attn_mask_type.replace("causal_padding", "padding_causal")
-    return _MASK_TYPES[check_option("attn_mask_type", attn_mask_type, _MASK_TYPES)]
+    return _MASK_TYPES[check_option(name, attn_mask_type, _MASK_TYPES)]
 
 
 def resolve_window(mask_type: MaskType, window_size: Sequence[int] | None) -> tuple[int, int]:

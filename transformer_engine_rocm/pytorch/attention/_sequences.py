@@ -122,8 +122,10 @@ def inspect_lengths(problem: Problem, validate: bool) -> Problem:
         if offsets[0] < 0 or (lengths < 0).any():
             raise ValueError(f"cu_seqlens_{side} is {offsets}; expected rising offsets")
         if actual > limit:
+            source = "the tensor's rows" if longest is None else f"max_seqlen_{side}"
             raise ValueError(
-                f"cu_seqlens_{side} has a sequence of {actual} tokens; expected at most {limit}"
+                f"cu_seqlens_{side} has a sequence of {actual} tokens; "
+                f"expected at most {limit}, {source}"
             )
         if packed:
             padded = getattr(problem, f"cu_seqlens_{side}_padded")

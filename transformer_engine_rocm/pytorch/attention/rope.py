@@ -59,8 +59,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
 
     def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
         """Float32 angles `[max_seq_len, 1, 1, r]` for the positions from `offset` on."""
-        if max_seq_len < 0:
-            raise ValueError(f"max_seq_len is {max_seq_len}; expected at least 0")
+        check_integer("max_seq_len", max_seq_len, 0)
         positions = (torch.arange(max_seq_len, device=self.inv_freq.device) + offset).float()
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:

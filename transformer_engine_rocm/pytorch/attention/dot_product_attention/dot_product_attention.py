@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from ..._extra_state import ExtraStateModule
+from ...module._base import resolve_device
 from .. import _dispatch
 from .._arguments import MAX_SOFTCAP, SOFTMAX_TYPES, AttentionMask, describe
 from .._checks import FLOAT32_MAX, check_integer, check_number, check_option, reject_unimplemented
@@ -100,9 +101,8 @@ class DotProductAttention(ExtraStateModule):
         self.softmax_type = check_option("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
-            if device is None and torch.get_default_device().type == "cpu":
-                device = "cuda" if torch.cuda.is_available() else "cpu"
-            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
+            zeros = torch.zeros(heads, device=resolve_device(device))
+            self.softmax_offset = torch.nn.Parameter(zeros)
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:
