@@ -107,9 +107,9 @@ void validate_scores(Problem& problem) {
   validate_window_bound("window_left", problem.window_left, longest);
   validate_window_bound("window_right", problem.window_right, longest);
   require(std::isfinite(problem.scale), "scale is ", problem.scale, "; expected a finite number");
-  // A larger cap would make score / softcap underflow.
-  require(problem.softcap >= 0 && problem.softcap <= 1e30f, "softcap is ", problem.softcap,
-          "; expected a positive number up to 1e30, or 0 for no cap");
+  // Outside this range, score / softcap overflows or underflows.
+  require(problem.softcap == 0 || (problem.softcap >= 1e-30f && problem.softcap <= 1e30f),
+          "softcap is ", problem.softcap, "; expected 1e-30 to 1e30, or 0 for no cap");
   require(problem.dropout >= 0 && problem.dropout <= 1, "dropout is ", problem.dropout,
           "; expected 0 to 1");
 }

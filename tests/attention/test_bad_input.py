@@ -59,6 +59,7 @@ BAD_VALUES = [
     ({"softmax_scale": float("nan")}, "softmax_scale is nan"),
     ({"softmax_scale": 1e60}, "softmax_scale is 1e"),
     ({"softcap": -1.0}, "softcap is -1.0"),
+    ({"softcap": 1e-39}, "softcap is 1e-39"),
     ({"softcap": 1e38}, "softcap is 1e"),
     ({"attention_dropout": 1.5}, "attention_dropout is 1.5"),
     (PADDED, "cu_seqlens_q is None.*attention_mask"),

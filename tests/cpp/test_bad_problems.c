@@ -63,6 +63,7 @@ static void check_scalars(void) {
   REFUSES(BACKWARD, "dropout_family is unknown", p.dropout = 0.5f, p.rng_state = rng_state);
   REFUSES(FORWARD, "scale is nan", p.scale = NAN);
   REFUSES(FORWARD, "softcap is -1", p.softcap = -1);
+  REFUSES(FORWARD, "softcap is 1e-35", p.softcap = 1e-35f);
   REFUSES(FORWARD, "softcap is inf", p.softcap = INFINITY);
   REFUSES(FORWARD, "dropout is 1.5", p.dropout = 1.5f);
   REFUSES(FORWARD, "dropout is nan", p.dropout = NAN);

@@ -22,8 +22,8 @@ AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
-# Past this, a score divided by the cap underflows in fp32.
-MAX_SOFTCAP = 1e30
+# Outside these, a score divided by the cap overflows or underflows in fp32.
+_SOFTCAP_RANGE = (1e-30, 1e30)
 _FLOATS = (*DTYPES, torch.float64)
 _PAIR_AXES = "batch, heads, queries, keys"
 _FUNCTION_INPUTS = ("q", "k", "v")
@@ -162,7 +162,7 @@ def describe(
         window_right,
         bottom_right,
         scale,
-        0.0 if softcap == 0 else check_number("softcap", softcap, 0.0, MAX_SOFTCAP),
+        check_softcap(softcap),
         bias_type,
         softmax_type,
         0.0 if dropout == 0 else check_number("attention_dropout", dropout, 0.0, 1.0),
@@ -172,6 +172,10 @@ def describe(
         wants_lse,
         wants_row_max,
     )
+
+
+def check_softcap(softcap: float) -> float:
+    return 0.0 if softcap == 0 else check_number("softcap", softcap, *_SOFTCAP_RANGE)
 
 
 def check_rng_state(rng_state: Tensor, like: Tensor) -> None:

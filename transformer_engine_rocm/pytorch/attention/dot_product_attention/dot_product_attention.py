@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._extra_state import ExtraStateModule
 from ...module._base import resolve_device
 from .. import _dispatch
-from .._arguments import MAX_SOFTCAP, SOFTMAX_TYPES, AttentionMask, describe
+from .._arguments import SOFTMAX_TYPES, AttentionMask, check_softcap, describe
 from .._checks import FLOAT32_MAX, check_integer, check_number, check_option, reject_unimplemented
 from .._masks import parse_mask_type, resolve_window
 from .._problem import BACKENDS, Problem, Result
@@ -91,7 +91,7 @@ class DotProductAttention(ExtraStateModule):
         if softmax_scale is not None:
             softmax_scale = check_number("softmax_scale", softmax_scale, -FLOAT32_MAX)
         self.softmax_scale = softmax_scale
-        self.softcap = check_number("softcap", softcap, 0.0, MAX_SOFTCAP)
+        self.softcap = check_softcap(softcap)
         self.backend = None if backend is None else check_option("backend", backend, BACKENDS)
         self.return_max_logit = bool(return_max_logit)
         self.sequence_parallel = sequence_parallel
