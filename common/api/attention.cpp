@@ -26,8 +26,9 @@ template <typename Body>
 NVTEAttnStatus with_call(const Problem* given, const Pass& pass, Purpose purpose,
                          Body body) noexcept {
   try {
-    const Flags flags = read_flags();
+    Flags flags = read_flags();
     const Problem problem = validated(given, pass, purpose, flags);
+    flags.fused_attn |= problem.committed_to_fused;
     return body(Call{problem, pass, flags});
   } catch (const std::invalid_argument& error) {
     return fail(NVTE_ATTN_BAD_ARGUMENT, error.what());

@@ -46,6 +46,8 @@ py::tuple run(py::handle problem, int pass_number, const py::tuple& buffers,
   const auto pass = static_cast<NVTEAttnPass>(pass_number);
   ProblemReader reader(problem, context);
   reader.read_buffers(pass, buffers);
+  // Python chose the family, perhaps long ago: for a compiled graph, or for this pass's forward.
+  reader.commit_to_fused();
 
   NVTEAttnChoice choice{};
   const auto attempt = [&](void* workspace, size_t bytes) {

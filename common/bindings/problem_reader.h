@@ -16,6 +16,8 @@ class ProblemReader {
 
   void read_buffers(NVTEAttnPass pass, const py::tuple& buffers);
 
+  void commit_to_fused() { problem_.committed_to_fused = true; }
+
   const NVTEAttnProblem& problem() const { return problem_; }
   void* stream() const { return stream_; }
 

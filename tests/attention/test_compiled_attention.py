@@ -81,6 +81,11 @@ def test_family_is_fixed_at_trace_time_and_the_kernel_per_call(monkeypatch):
     x = torch.randn(8, 2, 2, 16)
     compiled = torch.compile(te.DotProductAttention(2, 16), backend="aot_eager", fullgraph=True)
     compiled(x, x, x)
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    with te.record_attention() as calls:
+        compiled(x, x, x)
+    assert_ran(calls, "ck-v2", ["forward"])
+    monkeypatch.delenv("NVTE_FUSED_ATTN")
     monkeypatch.setenv("NVTE_FUSED_ATTN_CK", "0")
     with pytest.raises(ValueError, match="NVTE_FUSED_ATTN_CK"):
         compiled(x, x, x)

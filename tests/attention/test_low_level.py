@@ -188,3 +188,11 @@ def test_lengths_need_a_padding_mask_type(device):
         False, 6, 6, lengths, lengths, x, x, x, x.dtype, None, attn_mask_type="causal"
     )
     assert torch.equal(out, te.attention(x, x, x))
+
+
+def test_no_backend_value_follows_the_flags(monkeypatch):
+    passes = Passes(PADDED, "cpu")
+    passes.backend = None
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    with pytest.raises(ValueError, match="NVTE_FUSED_ATTN=0"):
+        passes.forward()

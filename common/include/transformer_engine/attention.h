@@ -79,6 +79,7 @@ typedef struct NVTEAttnProblem {
   bool needs_backward; /* Forward only: refuse unless a backward can follow. */
   bool deterministic;
   bool allow_tf32;
+  bool committed_to_fused; /* Too late for another family, so NVTE_FUSED_ATTN does not apply. */
 
   NVTEDType dtype; /* Of q, k, v, out, bias and their gradients. */
   int64_t batch, heads, kv_heads, head_dim_qk, head_dim_v;

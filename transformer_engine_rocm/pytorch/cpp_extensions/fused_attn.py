@@ -266,6 +266,8 @@ def _backend_name(backend: int | None, direction: int) -> str | None:
             "FusedAttnBackend['AOTriton'] or None"
         )
     flags = read_flags()
+    if backend is None and direction == _launch.FORWARD and not flags.fused:
+        raise ValueError("No fused attention backend can run: NVTE_FUSED_ATTN=0 turns them off")
     uses_v3 = flags.ck_uses_fwd_v3 if direction == _launch.FORWARD else flags.ck_uses_bwd_v3
     return "ck-v2" if backend == FusedAttnBackend["CK"] and not uses_v3 else _BACKEND_NAMES[backend]
 
