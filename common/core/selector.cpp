@@ -82,10 +82,12 @@ std::vector<Verdict> explain(const Call& call) {
   bool found = false;
   for (const NVTEAttnBackend name : kPreferenceOrder) {
     const auto [backend, absence] = find_backend(name, call.problem);
-    Plan plan = backend == nullptr ? Plan{{absence}, "", 0} : plan_on(*backend, call);
-    if (const char* excluded = exclusion(name, call)) {
-      plan.refusals.emplace(plan.refusals.begin(), excluded);
-    }
+    const char* excluded = exclusion(name, call);
+    // What excludes a forward usually excludes its backward too, which would only repeat it.
+    Plan plan = backend == nullptr    ? Plan{{absence}, "", 0}
+                : excluded != nullptr ? backend->plan(call)
+                                      : plan_on(*backend, call);
+    if (excluded != nullptr) plan.refusals.emplace(plan.refusals.begin(), excluded);
     const bool accepts = plan.refusals.empty();
     if (!accepts) plan.kernel.clear();
     verdicts.push_back({name, accepts && !found, std::move(plan)});
