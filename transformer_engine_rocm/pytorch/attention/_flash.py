@@ -102,7 +102,7 @@ def attend(problem: Problem) -> Result:
         _aligned(q), _aligned(k), _aligned(v), visible, is_causal=causal, scale=problem.scale
     )
     if out.is_cuda and out.requires_grad and is_eager(q, k, v):
-        out.register_hook(partial(_with_strides, strides=out.stride()))
+        out.register_hook(partial(_with_strides, strides=out.stride()))  # type: ignore[no-untyped-call]
     if is_keyless is not None:
         out = out.masked_fill(is_keyless, 0.0)
     return queries.scatter(out), None, None
