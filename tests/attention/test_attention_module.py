@@ -141,6 +141,14 @@ def test_cross_attention_never_shares_one_padding_mask():
     torch.testing.assert_close(module(X, X, X, (None, mask)), expected)
 
 
+def test_a_switched_off_backend_has_that_one_reason(monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN_CK", "0")
+    x = torch.randn(8, 2, 2, 16, requires_grad=True)
+    verdicts = te.DotProductAttention(2, 16).explain(x, x, x).verdicts
+    reasons = {verdict.reasons for verdict in verdicts if verdict.backend == "ck-v2"}
+    assert reasons == {("NVTE_FUSED_ATTN_CK=0 turns it off",)}
+
+
 @pytest.mark.parametrize(
     "mask_type, given, used, warns",
     [

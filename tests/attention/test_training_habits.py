@@ -106,6 +106,15 @@ def test_pytorchs_settings_are_read_at_every_pass(monkeypatch):
     assert [context[3:5] for context in contexts] == 2 * [(threads, False)] + 2 * [(threads, True)]
 
 
+def test_backward_keeps_the_family_of_its_forward(general_target, monkeypatch):
+    x = torch.randn(8, 2, 2, 16, device=general_target.device, requires_grad=True)
+    with te.record_attention() as calls:
+        out = te.attention(x, x, x, attention_dropout=0.1)
+        monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+        out.sum().backward()
+    assert_ran(calls, general_target.backend)
+
+
 def test_calls_from_several_threads(general_target):
     all_inputs = [
         make_inputs(Case(seed=n, queries=60 + 30 * n, dropout=0.1), general_target.device)
