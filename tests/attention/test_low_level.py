@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, assert_ran, assert_result, make_inputs, unwritten_is_nan
+from judge import Case, Target, assert_ran, assert_result, make_inputs, unwritten_is_nan
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.cpp_extensions.fused_attn import (
@@ -116,6 +116,25 @@ def test_backward_overwrites_the_buffers_that_it_is_given(device):
     passes.judge(out, gradients)
 
 
+def test_backward_fills_a_buffer_whose_last_axis_is_strided(device):
+    passes = Passes(PADDED, device)
+    out, aux = passes.forward()
+    dk = out.new_full(out.mT.shape, torch.nan).mT
+    gradients = passes.backward(out, aux, dk=dk)
+    assert gradients[1] is dk
+    passes.judge(out, gradients)
+
+
+def test_backward_refuses_a_buffer_that_is_in_use():
+    passes = Passes(PADDED, "cpu")
+    out, aux = passes.forward()
+    with pytest.raises(ValueError, match="dq shares memory with o"):
+        passes.backward(out, aux, dq=out)
+    buffer = torch.empty_like(out)
+    with pytest.raises(ValueError, match="dv shares memory with dk"):
+        passes.backward(out, aux, dk=buffer, dv=buffer)
+
+
 def test_backward_takes_a_log_sum_exp_from_elsewhere(device):
     passes = Passes(PADDED, device)
     out, (lse, rng_state) = passes.forward()
@@ -130,7 +149,6 @@ def test_backward_takes_a_log_sum_exp_from_elsewhere(device):
         ({"dq": torch.zeros(1, dtype=torch.bfloat16)}, ValueError, r"dq has shape \[1\]"),
         ({"dk": torch.zeros(2, 83, 4, 64)}, TypeError, "dk has dtype torch.float32"),
         ({"dv": torch.zeros(64).bfloat16().expand(2, 83, 4, 64)}, ValueError, "dv has strides"),
-        ({"dv": torch.zeros(2, 83, 64, 4).bfloat16().mT}, ValueError, "dv has a strided last axis"),
         ({"attn_bias_type": "post_scale_bias"}, ValueError, "aux_ctx_tensors has 2 entries"),
         ({"qkv_layout": "bhsd"}, ValueError, "qkv_layout is 'bhsd'"),
         ({"qkv_layout": "paged_kv_bshd_bshd_bshd"}, NotImplementedError, "paged"),
@@ -150,4 +168,31 @@ def test_backend_that_cannot_run_gives_its_reason():
         passes.forward()
     passes.backend = FusedAttnBackend["No_Backend"]
     with pytest.raises(ValueError, match="fused_attention_backend is -1"):
+        passes.forward()
+
+
+@pytest.mark.parametrize("flag, index", [("FWD", 0), ("BWD", 1)])
+def test_v3_flags_choose_between_the_versions_of_ck(monkeypatch, flag, index):
+    Target("ck-v3", "cpu").or_skip()
+    monkeypatch.setenv(f"NVTE_CK_USES_{flag}_V3", "0")
+    passes = Passes(PADDED, "cpu")
+    with te.record_attention() as calls:
+        passes.backward(*passes.forward())
+    assert (calls[index].backend, calls[1 - index].backend) == ("ck-v2", "ck-v3")
+
+
+def test_lengths_need_a_padding_mask_type(device):
+    x = torch.randn(6, 2, 1, 8, device=device)
+    lengths = torch.tensor([0, 2, 8], dtype=torch.int32, device=device)
+    out, _ = fused_attn_fwd(
+        False, 6, 6, lengths, lengths, x, x, x, x.dtype, None, attn_mask_type="causal"
+    )
+    assert torch.equal(out, te.attention(x, x, x))
+
+
+def test_no_backend_value_follows_the_flags(monkeypatch):
+    passes = Passes(PADDED, "cpu")
+    passes.backend = None
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    with pytest.raises(ValueError, match="NVTE_FUSED_ATTN=0"):
         passes.forward()

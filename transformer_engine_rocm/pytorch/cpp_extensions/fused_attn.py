@@ -12,6 +12,8 @@ from ..attention._arguments import describe
 from ..attention._checks import check_option, check_shape, check_tensor, reject_unimplemented
 from ..attention._dispatch import max_logit
 from ..attention._dropout import dropout_state
+from ..attention._flags import read_flags
+from ..attention._masks import parse_mask_type
 from ..attention._problem import DTYPES, Problem
 
 __all__ = ["FusedAttnBackend", "fused_attn_bwd", "fused_attn_fwd"]
@@ -94,7 +96,7 @@ def fused_attn_fwd(
         (attn_scale, softcap, dropout if is_training else 0.0),
         window_size,
         bottom_right_diagonal,
-        fused_attention_backend,
+        _backend_name(fused_attention_backend, _launch.FORWARD),
     )
     if problem.dropout > 0:
         rng_state = dropout_state(q.device, rng_gen)
@@ -181,21 +183,29 @@ def fused_attn_bwd(
         (attn_scale, softcap, dropout),
         window_size,
         bottom_right_diagonal,
-        fused_attention_backend,
+        _backend_name(fused_attention_backend, _launch.BACKWARD),
     )
     out_shape, statistics_shape = _launch.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
     statistics = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
 
+    given = {"dq": dq, "dk": dk, "dv": dv}
+    _check_buffers(given, {"q": q, "k": k, "v": v, "o": o, "d_o": d_o})
+    # The kernels write adjacent channels; any other buffer gets a copy.
+    in_place = [each if each is None or each.stride(-1) == 1 else None for each in given.values()]
     gradients = _launch.allocate_gradients(
-        problem, (dq is None, dk is None, dv is None, True, True)
+        problem, [each is None for each in in_place] + [True] * 2
     )
-    for n, (name, buffer, like) in enumerate((("dq", dq, q), ("dk", dk, k), ("dv", dv, v))):
+    for n, buffer in enumerate(in_place):
         if buffer is not None:
-            gradients[n] = _check_buffer(name, buffer, like)
+            gradients[n] = buffer
     buffers = (o, statistics, d_o, None, *gradients)
     _launch.launch(problem, _launch.BACKWARD, buffers, deterministic=bool(deterministic))
+    for n, (buffer, written) in enumerate(zip(given.values(), gradients, strict=False)):
+        if buffer is not None and written is not None and written is not buffer:
+            buffer.detach().copy_(written)
+            gradients[n] = buffer
     d_sinks = gradients[4]
     return (*gradients[:4], None if d_sinks is None else d_sinks.view(1, -1, 1, 1))
 
@@ -208,22 +218,17 @@ def _describe(
     numbers: tuple[float | None, float, float],
     window_size: tuple[int, int],
     bottom_right_diagonal: bool | None,
-    backend: int | None,
+    backend: str | None,
 ) -> Problem:
     q, k, v, bias, sinks, rng_state = tensors
     qkv_layout, bias_type, attn_mask_type, softmax_type = kinds
     scale, softcap, dropout = numbers
     reject_unimplemented(**{"A paged qkv_layout": str(qkv_layout).startswith("paged_kv_")})
     q_format, kv_format = _LAYOUTS[check_option("qkv_layout", qkv_layout, _LAYOUTS)]
-    if backend not in _BACKEND_NAMES:
-        raise ValueError(
-            f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
-            "FusedAttnBackend['AOTriton'] or None"
-        )
     if not (check_tensor("q", q, q, DTYPES).is_cpu or q.is_cuda):
         raise ValueError(f"q is on {q.device}; expected the CPU or a GPU")
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        return describe(
+        problem = describe(
             q,
             k,
             v,
@@ -245,8 +250,26 @@ def _describe(
             None if softmax_type == "off-by-one" else sinks,
             dropout,
             rng_state,
-            _BACKEND_NAMES[backend],
+            backend,
         )
+    if "thd" in (q_format, kv_format) or parse_mask_type(attn_mask_type).padding:
+        return problem
+    # Upstream's callers always pass lengths, which without padding only give the batch size.
+    return problem._replace(cu_seqlens_q=None, cu_seqlens_kv=None)
+
+
+def _backend_name(backend: int | None, direction: int) -> str | None:
+    """Both versions of CK share one value, so their flags still choose between them."""
+    if backend not in _BACKEND_NAMES:
+        raise ValueError(
+            f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
+            "FusedAttnBackend['AOTriton'] or None"
+        )
+    flags = read_flags()
+    if backend is None and direction == _launch.FORWARD and not flags.fused:
+        raise ValueError("No fused attention backend can run: NVTE_FUSED_ATTN=0 turns them off")
+    uses_v3 = flags.ck_uses_fwd_v3 if direction == _launch.FORWARD else flags.ck_uses_bwd_v3
+    return "ck-v2" if backend == FusedAttnBackend["CK"] and not uses_v3 else _BACKEND_NAMES[backend]
 
 
 def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor:
@@ -263,9 +286,17 @@ def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor
     return torch.stack([plane, torch.where(plane == original[0], original[1], 0.0)])
 
 
-def _check_buffer(name: str, buffer: Tensor, like: Tensor) -> Tensor:
-    check_shape(name, check_tensor(name, buffer, like, (like.dtype,)), like.shape, "its input's")
-    sizes_and_strides = zip(buffer.shape, buffer.stride(), strict=True)
-    if buffer.numel() and any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
-        raise ValueError(f"{name} has strides {buffer.stride()}; expected no broadcast axis")
-    return buffer
+def _check_buffers(buffers: dict[str, Tensor | None], inputs: dict[str, Tensor]) -> None:
+    owners = {tensor.data_ptr(): name for name, tensor in inputs.items() if tensor.numel()}
+    for (name, buffer), like in zip(buffers.items(), inputs.values(), strict=False):
+        if buffer is None:
+            continue
+        check_tensor(name, buffer, like, (like.dtype,))
+        if check_shape(name, buffer, like.shape, "its input's").numel() == 0:
+            continue
+        sizes_and_strides = zip(buffer.shape, buffer.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in sizes_and_strides):
+            raise ValueError(f"{name} has strides {buffer.stride()}; expected no broadcast axis")
+        owner = owners.setdefault(buffer.data_ptr(), name)
+        if owner != name:
+            raise ValueError(f"{name} shares memory with {owner}; expected memory of its own")

@@ -9,8 +9,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from ..._extra_state import ExtraStateModule
+from ...module._base import resolve_device
 from .. import _dispatch
-from .._arguments import MAX_SOFTCAP, SOFTMAX_TYPES, AttentionMask, describe
+from .._arguments import SOFTMAX_TYPES, AttentionMask, check_softcap, describe
 from .._checks import FLOAT32_MAX, check_integer, check_number, check_option, reject_unimplemented
 from .._masks import parse_mask_type, resolve_window
 from .._problem import BACKENDS, Problem, Result
@@ -90,7 +91,7 @@ class DotProductAttention(ExtraStateModule):
         if softmax_scale is not None:
             softmax_scale = check_number("softmax_scale", softmax_scale, -FLOAT32_MAX)
         self.softmax_scale = softmax_scale
-        self.softcap = check_number("softcap", softcap, 0.0, MAX_SOFTCAP)
+        self.softcap = check_softcap(softcap)
         self.backend = None if backend is None else check_option("backend", backend, BACKENDS)
         self.return_max_logit = bool(return_max_logit)
         self.sequence_parallel = sequence_parallel
@@ -100,9 +101,8 @@ class DotProductAttention(ExtraStateModule):
         self.softmax_type = check_option("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
-            if device is None and torch.get_default_device().type == "cpu":
-                device = "cuda" if torch.cuda.is_available() else "cpu"
-            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
+            zeros = torch.zeros(heads, device=resolve_device(device))
+            self.softmax_offset = torch.nn.Parameter(zeros)
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:
