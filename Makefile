@@ -19,9 +19,10 @@ PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
 NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml build_tools/gpu_archs.cmake \
 	$(sort $(shell find aotriton ck_backend common -type f -not -path '*/__pycache__/*'))
 CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
-	-name '*.c' -o -name '*.cpp' -o -name '*.h')
+	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip')
 BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
-	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS
+	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS \
+	NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES
 BUILD_INPUTS = $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
 LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
 

@@ -64,6 +64,9 @@ OPTIONS = {
     "USE_FUSED_ATTN_CK": builds_backend("CK"),
     "NVTE_GPU_ARCHS": gpu_archs(),
     "NVTE_AOTRITON_NATURAL_EXP": switch("NVTE_AOTRITON_NATURAL_EXP", False),
+    "NVTE_CK_INSTANCES": os.environ.get("NVTE_CK_INSTANCES") or "default",
+    "NVTE_CK_COMPILER": os.environ.get("NVTE_CK_COMPILER", ""),
+    "NVTE_AITER_PATH": os.environ.get("NVTE_AITER_PATH", ""),
     "NVTE_SANITIZE": os.environ.get("NVTE_SANITIZE", ""),
 }
 
@@ -100,9 +103,16 @@ class CMakeBuild(build_ext):
         cmake("-S", ROOT, "-B", directory, "-G", "Ninja", *definitions, *extra)
 
 
-compiles_images = OPTIONS["USE_FUSED_ATTN_AOTRITON"] and OPTIONS["NVTE_GPU_ARCHS"]
+def image_tools() -> list[str]:
+    """What building the images needs. pip downloads AMD's wheel, which is never installed."""
+    architectures = str(OPTIONS["NVTE_GPU_ARCHS"])
+    if OPTIONS["USE_FUSED_ATTN_CK"] and {"gfx942", "gfx950"} & set(architectures.split(";")):
+        return [IMAGE_COMPILER, "pip"]
+    return [IMAGE_COMPILER] if OPTIONS["USE_FUSED_ATTN_AOTRITON"] and architectures else []
+
+
 setup(
     ext_modules=[Extension(f"{PACKAGE}._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
-    setup_requires=[IMAGE_COMPILER] if compiles_images else [],
+    setup_requires=image_tools(),
 )

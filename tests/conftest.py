@@ -74,7 +74,7 @@ def pytest_runtest_makereport(item):
 def clean_environment(monkeypatch):
     """Unsets the NVTE_* flags, except those that say which build of the kernels to test."""
     for name in list(os.environ):
-        if name.startswith("NVTE_") and name not in ("NVTE_CPU_ISA", "NVTE_AOTRITON_IMAGE_DIR"):
+        if name.startswith("NVTE_") and not name.endswith(("_CPU_ISA", "_IMAGE_DIR")):
             monkeypatch.delenv(name)
 
 

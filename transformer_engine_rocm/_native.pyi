@@ -24,13 +24,16 @@ def run(
     context: _Context,
     allocate_workspace: Callable[[Tensor, int], Tensor],
     /,
-) -> tuple[str, str]:
-    """Runs one pass and returns its backend and kernel."""
+) -> tuple[str, str, int]:
+    """Runs one pass and returns its backend, its kernel and its dropout family."""
 
 def explain(
     problem: Problem, direction: int, buffers: tuple[object, ...], context: _Context, /
-) -> list[tuple[str, bool, str, str]]:
-    """Each fused backend's name, whether it is chosen, its kernel, and its reasons, one a line."""
+) -> tuple[list[tuple[str, bool, str, str]], int]:
+    """Each fused backend's name, whether it is chosen, its kernel, and its reasons, one a line.
+
+    After them comes the chosen backend's dropout family.
+    """
 
 def dropout_mask(problem: Problem, keep: Tensor, context: _Context, /) -> None: ...
 def environment() -> bytes:

@@ -15,7 +15,7 @@ class TritonBackend final : public Backend {
     try {
       const LaunchList launches = LaunchList::for_pass(call.problem, call.pass);
       return {{}, launches.kernel_names(), launches.workspace_bytes()};
-    } catch (const triton::Refusal& refusal) {
+    } catch (const Refusal& refusal) {
       return {{refusal.what()}, {}, 0};
     }
   }

@@ -4,20 +4,14 @@
 #include <array>
 #include <deque>
 #include <filesystem>
-#include <mutex>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "params.h"
 #include "runtime/gpu_runtime.h"
+#include "runtime/image_file.h"
 
 namespace te_rocm::triton {
-
-// Why the backend cannot run a call.
-struct Refusal : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 enum class Kernel {
   kDescribeSequences,
@@ -42,9 +36,7 @@ struct TensorMapBox {
 };
 
 struct ImageEntry {
-  std::filesystem::path file;
   std::string name;
-  int64_t bytes, crc32;
   Kernel kernel;
   std::string dtype;
   int64_t head_dim_qk, head_dim_v;  // 0 for any
@@ -54,19 +46,11 @@ struct ImageEntry {
   std::vector<TensorMapBox> tensor_maps;
 };
 
-class Image : public ImageEntry {
+class Image : public ImageEntry, public ImageFile {
  public:
-  explicit Image(ImageEntry entry);
+  Image(const ImageEntry& entry, const IndexRecord& record, const std::filesystem::path& folder);
 
   bool serves(const Problem& problem, uint32_t features) const;
-  // Reads and checks the file on first use. Throws a Refusal that names a damaged one.
-  const std::string& code() const;
-  void* function(int device) const;
-
- private:
-  mutable std::mutex mutex_;
-  mutable std::string code_;
-  mutable std::vector<void*> functions_;  // by device
 };
 
 class ImageLibrary {

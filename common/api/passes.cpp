@@ -55,10 +55,11 @@ Tensor dropout_family_entry(NVTEAttnDropoutFamily family) {
 
 NVTEAttnDropoutFamily dropout_family_of(const NVTETensorPack& aux) {
   const Shape& shape = tensor_of(aux.tensors[aux.size - 1]).shape;
-  require(shape == dropout_family_entry(NVTE_ATTN_DROPOUT_NATIVE).shape,
-          "the last entry of Aux_CTX_Tensors has shape ", shape,
-          "; expected the [0, family] that a training forward with dropout leaves there");
-  return NVTE_ATTN_DROPOUT_NATIVE;
+  for (const auto family : {NVTE_ATTN_DROPOUT_NATIVE, NVTE_ATTN_DROPOUT_CK}) {
+    if (shape == dropout_family_entry(family).shape) return family;
+  }
+  bad_argument("the last entry of Aux_CTX_Tensors has shape ", shape,
+               "; expected the [0, family] that a training forward with dropout leaves there");
 }
 
 // A batch of one, with no data.

@@ -62,15 +62,12 @@ py::tuple run(py::handle problem, int pass_number, const py::tuple& buffers,
     status = attempt(TensorView(workspace, "workspace").data, bytes);
   }
   raise_unless_ok(status);
-  // The backward is always told that the forward drew the native mask.
-  if (reader.problem().dropout > 0 && choice.dropout_family != NVTE_ATTN_DROPOUT_NATIVE) {
-    throw std::runtime_error(std::string(choice.kernel) + " has an unknown dropout mask");
-  }
-  return py::make_tuple(nvte_attn_backend_name(choice.backend), +choice.kernel);
+  return py::make_tuple(nvte_attn_backend_name(choice.backend), +choice.kernel,
+                        int{choice.dropout_family});
 }
 
-py::list explain(py::handle problem, int pass_number, const py::tuple& buffers,
-                 const py::tuple& context) {
+py::tuple explain(py::handle problem, int pass_number, const py::tuple& buffers,
+                  const py::tuple& context) {
   const auto pass = static_cast<NVTEAttnPass>(pass_number);
   ProblemReader reader(problem, context);
   reader.read_buffers(pass, buffers);
@@ -85,14 +82,19 @@ py::list explain(py::handle problem, int pass_number, const py::tuple& buffers,
     result.append(py::make_tuple(nvte_attn_backend_name(verdict.backend), verdict.chosen,
                                  verdict.kernel, verdict.reasons));
   }
-  return result;
+  NVTEAttnChoice choice{};
+  if (reader.problem().dropout > 0) nvte_attn_select(&reader.problem(), pass, &choice);
+  return py::make_tuple(result, int{choice.dropout_family});
 }
 
 void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context) {
   const ProblemReader reader(problem, context);
   auto* data = static_cast<uint8_t*>(TensorView(keep, "keep").data);
+  // The tensors only stand for their shapes, so their strides must not sway the choice.
+  NVTEAttnProblem shapes = reader.problem();
+  shapes.q = shapes.k = shapes.v = {};
   py::gil_scoped_release unlocked;
-  raise_unless_ok(nvte_attn_dropout_mask(&reader.problem(), data, reader.stream()));
+  raise_unless_ok(nvte_attn_dropout_mask(&shapes, data, reader.stream()));
 }
 
 py::bytes environment() {

@@ -156,6 +156,8 @@ void ProblemReader::read_scores(py::handle source) {
   problem_.softmax_offset =
       vector<float>(field<"softmax_offset">(source), "softmax_offset", problem_.heads);
   problem_.dropout = field<"dropout">(source).cast<float>();
+  problem_.dropout_family =
+      static_cast<NVTEAttnDropoutFamily>(field<"dropout_family">(source).cast<int>());
   problem_.rng_state = vector<int64_t>(field<"rng_state">(source), "rng_state", 2);
 }
 
@@ -168,7 +170,6 @@ void ProblemReader::read_buffers(NVTEAttnPass pass, const py::tuple& buffers) {
     problem_.row_max = statistic(statistics, 2);
     return;
   }
-  problem_.dropout_family = NVTE_ATTN_DROPOUT_NATIVE;
   problem_.d_out = rows(input(buffers[2], "d_out"), "d_out", queries_, problem_.head_dim_v);
   if (!buffers[3].is_none()) problem_.d_lse = statistic(TensorView(buffers[3], "d_lse"), 0);
   problem_.d_q = gradient(buffers[4], "dq", queries_, problem_.head_dim_qk);

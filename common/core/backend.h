@@ -40,6 +40,8 @@ class Backend {
 };
 
 const Backend& aotriton_backend();
+const Backend& ck_v2_amd_backend();
+const Backend& ck_v3_amd_backend();
 const Backend& ck_v2_cpu_backend();
 const Backend& ck_v3_cpu_backend();
 

@@ -19,9 +19,11 @@ constexpr Entry kEntries[] = {
 #ifdef NVTE_WITH_CK
     {NVTE_ATTN_CK_V3, kCpu, ck_v3_cpu_backend},
     {NVTE_ATTN_CK_V2, kCpu, ck_v2_cpu_backend},
+    {NVTE_ATTN_CK_V3, kAmdGpu, ck_v3_amd_backend},
+    {NVTE_ATTN_CK_V2, kAmdGpu, ck_v2_amd_backend},
 #else
-    {NVTE_ATTN_CK_V3, kCpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
-    {NVTE_ATTN_CK_V2, kCpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
+    {NVTE_ATTN_CK_V3, kCpu | kAmdGpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
+    {NVTE_ATTN_CK_V2, kCpu | kAmdGpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
 #endif
 #ifdef NVTE_WITH_AOTRITON
     {NVTE_ATTN_AOTRITON, kNvidiaGpu | kAmdGpu, aotriton_backend},

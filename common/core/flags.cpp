@@ -22,6 +22,7 @@ constexpr Switch kSwitches[] = {
     {"NVTE_FUSED_ATTN_AOTRITON", &Flags::aotriton},
     {"NVTE_CK_USES_FWD_V3", &Flags::ck_uses_fwd_v3},
     {"NVTE_CK_USES_BWD_V3", &Flags::ck_uses_bwd_v3},
+    {"NVTE_CK_IS_V3_ATOMIC_FP32", &Flags::ck_v3_atomic_fp32},
     {"NVTE_ALLOW_NONDETERMINISTIC_ALGO", &Flags::allow_nondeterminism},
     {"NVTE_DEBUG", &Flags::debug},
     {"NVTE_LOG_FUSED_ATTN_CONFIG", &Flags::log_selection},
@@ -37,6 +38,12 @@ bool parse_switch(std::string_view name, const char* value) {
     if (strcasecmp(value, spelling) == 0) return false;
   }
   bad_argument(name, " is '", value, "'; expected 0, 1, true, false, on or off");
+}
+
+Rounding parse_rounding(std::string_view name, std::string_view value) {
+  require(value == "0" || value == "1" || value == "2", name, " is '", value,
+          "'; expected 0 (to nearest even), 1 (to nearest, ties away) or 2 (toward zero)");
+  return static_cast<Rounding>(value[0] - '0');
 }
 
 // Two characters rule out nearly all of an environment.
@@ -57,6 +64,7 @@ Flags read_flags() {
     const char* value = equals + 1;
 
     if (name == "NVTE_CPU_ISA") flags.cpu_isa = value;
+    if (name == "NVTE_CK_HOW_V3_BF16_CVT") flags.ck_v3_rounding = parse_rounding(name, value);
     if (name == "CK_FUSED_ATTN_LOG_CONFIG") ck_library_log = parse_switch(name, value);
     for (const Switch& known : kSwitches) {
       if (name == known.name) flags.*known.field = parse_switch(name, value);

@@ -49,9 +49,14 @@ Plan plan_on(const Backend& backend, const Call& call) {
   Plan plan = backend.plan(call);
   if (problem.dropout > 0 && problem.dropout_family != NVTE_ATTN_DROPOUT_UNKNOWN &&
       problem.dropout_family != backend.dropout_family()) {
-    plan.refusals.emplace_back("cannot reproduce the forward's dropout mask");
+    plan.refusals.emplace_back(call.pass == NVTE_ATTN_BACKWARD
+                                   ? "cannot reproduce the forward's dropout mask"
+                                   : "draws another dropout mask than this call must have");
   }
-  if (problem.needs_backward && plan.refusals.empty()) {
+  // Checkpointing repeats a forward, this time for a backward, and must get the same mask again.
+  const bool has_own_mask = call.pass == NVTE_ATTN_FORWARD && problem.dropout > 0 &&
+                            backend.dropout_family() != NVTE_ATTN_DROPOUT_NATIVE;
+  if ((problem.needs_backward || has_own_mask) && plan.refusals.empty()) {
     refuse_unless_backward_follows(backend, call, plan);
   }
   return plan;

@@ -41,7 +41,7 @@ void validate_enums(const Problem& problem) {
   require_enum("device_type", problem.device_type, NVTE_ATTN_GPU);
   require_enum("bias_type", problem.bias_type, NVTE_ALIBI);
   require_enum("softmax_type", problem.softmax_type, NVTE_LEARNABLE_SOFTMAX);
-  require_enum("dropout_family", problem.dropout_family, NVTE_ATTN_DROPOUT_NATIVE);
+  require_enum("dropout_family", problem.dropout_family, NVTE_ATTN_DROPOUT_CK);
   const int dtype = raw_value(problem.dtype);
   require(dtype == kNVTEFloat32 || dtype == kNVTEFloat16 || dtype == kNVTEBFloat16, "dtype is ",
           dtype, "; expected kNVTEFloat32, kNVTEFloat16 or kNVTEBFloat16");
@@ -119,7 +119,6 @@ void drop_fields_of_other_pass(Problem& problem, Pass pass) {
     problem.d_out = problem.d_lse = problem.d_q = problem.d_k = problem.d_v = {};
     problem.d_bias = {};
     problem.d_softmax_offset = nullptr;
-    problem.dropout_family = NVTE_ATTN_DROPOUT_UNKNOWN;
   } else {
     problem.row_max = {};
     problem.needs_backward = false;

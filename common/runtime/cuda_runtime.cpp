@@ -115,6 +115,10 @@ class CudaRuntime final : public GpuRuntime {
                   "launch a kernel");
   }
 
+  void launch_packed(int, const PackedLaunch&, void*) const override {
+    throw std::runtime_error("only AMD's images take packed arguments");
+  }
+
   TensorMap encode_tensor_map(int device, const TensorMapShape& shape) const override {
     if (!driver_.encode_tensor_map) throw std::runtime_error("tensor maps need a CUDA 12 driver");
     const OnDevice scope(*this, device);

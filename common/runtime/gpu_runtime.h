@@ -15,6 +15,7 @@ namespace te_rocm {
 struct GpuInfo {
   std::string architecture;  // "sm_90", "gfx942"
   int64_t max_shared_bytes = 0;
+  int compute_units = 0;  // AMD only
 };
 
 struct GpuLaunch {
@@ -23,6 +24,16 @@ struct GpuLaunch {
   int threads;
   int shared_bytes;
   void** arguments;
+};
+
+// A launch whose arguments are already laid out as the kernel reads them.
+struct PackedLaunch {
+  void* function;
+  std::array<uint32_t, 3> blocks;
+  int threads;
+  int shared_bytes;
+  const void* arguments;
+  size_t argument_bytes;
 };
 
 // A tiled view for Hopper's bulk copy engine. Axes run from the innermost outwards.
@@ -58,6 +69,7 @@ class GpuRuntime {
   virtual void* load_function(int device, const void* image, const char* name,
                               int shared_bytes) const = 0;
   virtual void launch(int device, const GpuLaunch& launch, void* stream) const = 0;
+  virtual void launch_packed(int device, const PackedLaunch& launch, void* stream) const = 0;
   virtual TensorMap encode_tensor_map(int device, const TensorMapShape& shape) const = 0;
 };
 

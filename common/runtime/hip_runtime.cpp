@@ -9,12 +9,15 @@ namespace {
 
 constexpr int kMemoryTypeDevice = 2;
 constexpr int kMemoryTypeManaged = 3;
+constexpr uintptr_t kLaunchBufferPointer = 1, kLaunchBufferSize = 2, kLaunchEnd = 3;
 
 // hipDeviceProp_tR0600, whose layout is frozen under that name.
 struct DeviceProperties {
   char before_shared_bytes[296];
   size_t shared_bytes_per_block;
-  char before_architecture[856];
+  char before_compute_units[84];
+  int compute_units;
+  char before_architecture[768];
   char architecture[256];
   char rest[56];
 };
@@ -79,7 +82,8 @@ class HipRuntime final : public GpuRuntime {
       driver_.check(driver_.properties(&properties, device), "describe a device");
       const std::string target = properties.architecture;  // "gfx942:sramecc+:xnack-"
       devices_.push_back({target.substr(0, target.find(':')),
-                          static_cast<int64_t>(properties.shared_bytes_per_block)});
+                          static_cast<int64_t>(properties.shared_bytes_per_block),
+                          properties.compute_units});
     }
   }
 
@@ -124,6 +128,18 @@ class HipRuntime final : public GpuRuntime {
     const OnDevice scope(driver_, device);
     driver_.check(driver_.launch(launch.function, launch.blocks, 1, 1, launch.threads, 1, 1,
                                  launch.shared_bytes, stream, launch.arguments, nullptr),
+                  "launch a kernel");
+  }
+
+  void launch_packed(int device, const PackedLaunch& launch, void* stream) const override {
+    const OnDevice scope(driver_, device);
+    size_t bytes = launch.argument_bytes;
+    void* extra[] = {
+        reinterpret_cast<void*>(kLaunchBufferPointer), const_cast<void*>(launch.arguments),
+        reinterpret_cast<void*>(kLaunchBufferSize), &bytes, reinterpret_cast<void*>(kLaunchEnd)};
+    const auto [x, y, z] = launch.blocks;
+    driver_.check(driver_.launch(launch.function, x, y, z, launch.threads, 1, 1,
+                                 launch.shared_bytes, stream, nullptr, extra),
                   "launch a kernel");
   }
 

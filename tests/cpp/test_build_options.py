@@ -84,8 +84,9 @@ def run_setup(monkeypatch):
     ("environment", "expected"),
     [
         ({}, []),
-        ({"NVTE_GPU_ARCHS": "gfx942"}, ["triton==3.6.0"]),
-        ({"NVTE_GPU_ARCHS": "gfx942", "USE_FUSED_ATTN_AOTRITON": "OFF"}, []),
+        ({"NVTE_GPU_ARCHS": "gfx942"}, ["triton==3.6.0", "pip"]),
+        ({"NVTE_GPU_ARCHS": "gfx942", "USE_FUSED_ATTN_CK": "OFF"}, ["triton==3.6.0"]),
+        ({"NVTE_GPU_ARCHS": "sm_90", "USE_FUSED_ATTN_AOTRITON": "OFF"}, []),
     ],
 )
 def test_triton_is_required_only_for_images(run_setup, environment, expected):

@@ -115,6 +115,18 @@ def assert_result(inputs, results, keep=None, rescale=None, context=""):
     assert_accurate(results, true, plain, case.dtype, zeros, f"{case} {context}")
 
 
+def assert_served_result(inputs, results, calls):
+    """Judges results with the dropout mask and rescaling of the backend that ran the forward."""
+    keep = rescale = None
+    if (dropout := inputs.case.dropout) and calls[0].backend in FUSED:
+        keep = te.dropout_mask(
+            inputs.rng_state, inputs.pairs_shape, dropout, backend=calls[0].backend
+        )
+        if calls[0].kernel.startswith("ck_fwd"):
+            rescale = formula.dropout_rescale(dropout, draws=256)
+    assert_result(inputs, results, keep, rescale, f"on {[call.kernel for call in calls]}")
+
+
 def check(case, target, inputs=None):
     """Runs a case, asserts that the target served it, and judges it. Returns the passes."""
     inputs = inputs or make_inputs(case, target.device)
@@ -122,5 +134,5 @@ def check(case, target, inputs=None):
         results = run(inputs, target.backend)
     assert_ran(calls, target.backend, ("forward", "backward")[: 1 + bool(inputs.leaves())])
     assert results["out"].is_contiguous()
-    assert_result(inputs, results, context=f"on {[call.kernel for call in calls]}")
+    assert_served_result(inputs, results, calls)
     return calls

@@ -51,10 +51,10 @@ def default_slopes(heads):
     return [2 ** (-8 * (n + 1) / p if n < p else -4 * (2 * (n - p) + 1) / p) for n in range(heads)]
 
 
-def dropout_rescale(dropout):
-    """One over the share of 16-bit draws that are kept."""
-    kept = 65536 - math.floor(float(torch.tensor(dropout, dtype=torch.float32)) * 65536 + 0.5)
-    return 65536 / kept if kept else 0.0
+def dropout_rescale(dropout, draws=65536):
+    """One over the share of the possible draws that are kept."""
+    kept = draws - math.floor(float(torch.tensor(dropout, dtype=torch.float32)) * draws + 0.5)
+    return draws / kept if kept else 0.0
 
 
 def _offsets_from_diagonal(case, sequence):

@@ -32,10 +32,12 @@ typedef enum NVTEAttnBackend {
   NVTE_ATTN_AOTRITON = 4
 } NVTEAttnBackend;
 
-/* Kernels of one family draw the same dropout mask from the same state. */
+/* Kernels of one family draw the same dropout mask from the same state. A forward that names a
+ * family keeps to it; one that names none takes any. */
 typedef enum NVTEAttnDropoutFamily {
   NVTE_ATTN_DROPOUT_UNKNOWN = 0,
-  NVTE_ATTN_DROPOUT_NATIVE = 1
+  NVTE_ATTN_DROPOUT_NATIVE = 1,
+  NVTE_ATTN_DROPOUT_CK = 2 /* Composable Kernel's, on AMD GPUs */
 } NVTEAttnDropoutFamily;
 
 /* A [batch, head, row, channel] tensor with adjacent channels, or a [batch, head, row] one.
@@ -104,7 +106,7 @@ typedef struct NVTEAttnProblem {
 
   float dropout;
   const int64_t* rng_state;             /* [seed, offset] */
-  NVTEAttnDropoutFamily dropout_family; /* Backward only: from the forward's choice. */
+  NVTEAttnDropoutFamily dropout_family; /* A backward's is from the forward's choice. */
 
   NVTEAttnRows q, k, v;
 

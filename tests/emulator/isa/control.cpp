@@ -32,8 +32,9 @@ void set_mode(Wave&, const Instruction& instruction) {
   constexpr int kModeRegister = 1, kFirstDenormalBit = 4, kDenormalBits = 4;
   const int target = instruction.offset & 63, first_bit = instruction.offset >> 6 & 31;
   const int end_bit = first_bit + (instruction.offset >> 11) + 1;
-  if (target != kModeRegister || first_bit < kFirstDenormalBit ||
-      end_bit > kFirstDenormalBit + kDenormalBits) {
+  // The bits below them choose the rounding, which is always to nearest: their zero.
+  const bool keeps_rounding = first_bit >= kFirstDenormalBit || instruction.text.ends_with(", 0");
+  if (target != kModeRegister || !keeps_rounding || end_bit > kFirstDenormalBit + kDenormalBits) {
     throw Fault("this hardware register is not modelled");
   }
 }

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from . import _launch
 from ._dropout import dropout_state, traced_dropout_state
-from ._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem, Result
+from ._problem import DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
 from ._tracing import is_eager, is_transformed
 
 _FIELD_COUNT = len(Problem._fields)
@@ -30,6 +30,7 @@ def attend(problem: Problem, eager: bool) -> Result:
             raise NotImplementedError(
                 "Fused attention has no derivative under torch.func; use backend='unfused'"
             )
+        problem = problem._replace(dropout_family=NATIVE_FAMILY)
         out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
     # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
     elif problem.needs_backward or forward_ad._current_level >= 0:
@@ -94,7 +95,10 @@ class FusedAttention(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Takes the problem's differentiable tensors, for autograd to see, and then the problem."""
         problem = inputs[-1]
-        output = _launch.forward(problem)
+        output = _launch.allocate_outputs(problem)
+        family = _launch.launch(problem, _launch.FORWARD, output)
+        if problem.dropout > 0:
+            problem = problem._replace(dropout_family=family)
         _save(ctx, problem, output)
         return output if problem.wants_lse or problem.wants_row_max else output[0]
 

@@ -86,12 +86,16 @@ def launch(
     direction: int,
     buffers: tuple[Tensor | None, ...],
     deterministic: bool = False,
-) -> None:
-    """Runs one pass on the buffers that `_native.run` lists, or raises `NoBackendError`."""
+) -> int:
+    """Runs one pass on the buffers that `_native.run` lists, and returns its dropout family.
+
+    Raises `NoBackendError` if no fused backend takes the pass.
+    """
     q = problem.q
     context = call_context(q.dtype, q.get_device(), deterministic)
-    backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
+    backend, kernel, family = native.run(problem, direction, buffers, context, _allocate_workspace)
     report(DIRECTIONS[direction], backend, kernel, problem.rng_state)
+    return family
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,10 @@ MAX_FUSED_HEAD_DIM = 512
 FUSED_BACKENDS = ("ck", "ck-v3", "ck-v2", "aotriton")
 BACKENDS = (*FUSED_BACKENDS, "flash", "unfused")
 
+# Values of NVTEAttnDropoutFamily. A forward that cannot tell its backward which mask it drew keeps
+# to the native one.
+ANY_FAMILY, NATIVE_FAMILY = 0, 1
+
 # The batch, head and row axes of each format. Packed rows have no batch axis.
 AXES = {"sbhd": (1, 2, 0), "bshd": (0, 2, 1), "bhsd": (0, 1, 2), "thd": (-1, 1, 0)}
 
@@ -54,6 +58,7 @@ class Problem(NamedTuple):
     merge_heads: bool = False  # The output's last axis is h * dv.
     wants_lse: bool = False
     wants_row_max: bool = False
+    dropout_family: int = ANY_FAMILY
 
 
 DIFFERENTIABLE_COUNT = Problem._fields.index("mask")

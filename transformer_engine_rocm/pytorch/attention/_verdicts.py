@@ -8,7 +8,14 @@ import torch
 from .._extension import native
 from ._launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes
 from ._packing import contiguous_strides
-from ._problem import FUSED_BACKENDS, MAX_FUSED_HEAD_DIM, Problem, head_count, is_too_wide_to_fuse
+from ._problem import (
+    FUSED_BACKENDS,
+    MAX_FUSED_HEAD_DIM,
+    NATIVE_FAMILY,
+    Problem,
+    head_count,
+    is_too_wide_to_fuse,
+)
 from ._tracing import run_at_trace_time
 
 _SKETCH_LENGTH = 128
@@ -67,11 +74,15 @@ def fused_verdicts(problem: Problem, dtype: torch.dtype, device: torch.device) -
     )
     buffers = (out, statistics, out, statistics if problem.wants_lse else None, *gradients)
     context = call_context(dtype, -1 if device.type == "cpu" else device.index)
-    return [
-        Verdict(DIRECTIONS[direction], backend, chosen, kernel, tuple(reasons.splitlines()))
-        for direction in directions
-        for backend, chosen, kernel, reasons in native.explain(problem, direction, buffers, context)
-    ]
+    verdicts = []
+    for direction in directions:
+        answers, family = native.explain(problem, direction, buffers, context)
+        problem = problem._replace(dropout_family=family)
+        verdicts += [
+            Verdict(DIRECTIONS[direction], backend, chosen, kernel, tuple(reasons.splitlines()))
+            for backend, chosen, kernel, reasons in answers
+        ]
+    return verdicts
 
 
 def list_refusals(verdicts: list[Verdict]) -> str:
@@ -132,5 +143,6 @@ def _sketch_refusals(
         dropout=0.5 * has_dropout,
         backend=backend,
         needs_backward=needs_backward,
+        dropout_family=NATIVE_FAMILY,
     )
     return list_refusals(fused_verdicts(sketch, dtype, device))

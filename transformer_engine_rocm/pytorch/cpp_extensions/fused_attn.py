@@ -14,7 +14,7 @@ from ..attention._dispatch import max_logit
 from ..attention._dropout import dropout_state
 from ..attention._flags import read_flags
 from ..attention._masks import parse_mask_type
-from ..attention._problem import DTYPES, Problem
+from ..attention._problem import DTYPES, NATIVE_FAMILY, Problem
 
 __all__ = ["FusedAttnBackend", "fused_attn_bwd", "fused_attn_fwd"]
 
@@ -106,6 +106,7 @@ def fused_attn_fwd(
         rng_state=rng_state if problem.dropout > 0 else None,
         needs_backward=bool(is_training),
         wants_row_max=bool(return_max_logit),
+        dropout_family=NATIVE_FAMILY,
     )
     out, statistics = _launch.forward(problem)
 
@@ -185,6 +186,7 @@ def fused_attn_bwd(
         bottom_right_diagonal,
         _backend_name(fused_attention_backend, _launch.BACKWARD),
     )
+    problem = problem._replace(dropout_family=NATIVE_FAMILY)
     out_shape, statistics_shape = _launch.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")

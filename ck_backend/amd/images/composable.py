@@ -1,0 +1,119 @@
+"""Compiles instances of Composable Kernel. Needs clang, and takes HIP's headers from Triton."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .instances import Instance
+from .store import Image, cached
+
+DEVICE_SOURCES = Path(__file__).resolve().parent.parent / "device"
+BYTES_PER_JOB = 3 << 29
+_ISA_VERSIONS = {"gfx942": 9402, "gfx950": 9500}
+_BIAS_NAMES = {"none": "NO_BIAS", "alibi": "ALIBI"}
+_OPTIONS = (
+    *("-x", "hip", "-std=c++20", "-O3", "-w", "--cuda-device-only", "--no-gpu-bundle-output"),
+    *("-nogpuinc", "-nogpulib", "-include", "__clang_hip_runtime_wrapper.h"),
+    *("-mcode-object-version=5", "-fgpu-flush-denormals-to-zero", "-D__HIP_PLATFORM_AMD__"),
+    "-DCK_TILE_FMHA_FWD_FAST_EXP2=1",
+    "-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=3",  # To nearest even; the default truncates.
+)
+
+
+class CompilerError(Exception):
+    pass
+
+
+def find_clang(named: str) -> str:
+    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+    for candidate in [named] if named else ["clang++-22", str(rocm / "llvm/bin/clang++")]:
+        if found := shutil.which(candidate):
+            return found
+    raise CompilerError(
+        f"the build found no {named or 'clang'} to compile Composable Kernel with; install "
+        "clang-22, lld-22 and clang-tools-22, or set NVTE_CK_COMPILER, and reinstall"
+    )
+
+
+def _digest(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _instance_options(instance: Instance, architecture: str) -> list[str]:
+    macros = {
+        "ISA_VERSION": _ISA_VERSIONS[architecture],
+        "ELEMENT": f"{instance.dtype}_t",
+        "HEAD_DIM": instance.head_dim,
+        "OWN_ROWS": instance.own_rows,
+        "EXACT": int(instance.exact),
+        "MASKED": int(instance.masked),
+        "BIAS": _BIAS_NAMES.get(instance.bias, "ELEMENTWISE_BIAS"),
+        "BIAS_GRADIENT": int(instance.bias == "dbias"),
+        "DROPOUT": int(instance.dropout),
+    }
+    definitions = [f"-DTE_{name}={value}" for name, value in macros.items()]
+    return [*_OPTIONS, f"--offload-arch={architecture}", *definitions]
+
+
+class Compiler:
+    def __init__(self, clang: str, headers: Path, architecture: str) -> None:
+        self._clang, self._architecture = clang, architecture
+        triton = importlib.util.find_spec("triton")
+        if triton is None or triton.origin is None:
+            raise CompilerError("the build found no Triton to take HIP's headers from")
+        hip = Path(triton.origin).parent / "backends" / "amd"
+        self._paths = [f"-I{path}" for path in (DEVICE_SOURCES / "stand_ins", hip / "include")]
+        self._paths.append(f"-I{headers}")
+        for library in ("ocml.bc", "ockl.bc"):
+            self._paths += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", f"{hip}/lib/{library}"]
+        versions = self._run("--version").splitlines()[:1], importlib.metadata.version("triton")
+        self._key = f"{versions} {_digest(headers / 'ck_tile')} {_digest(DEVICE_SOURCES)}"
+
+    def _run(self, *arguments: str | Path) -> str:
+        command = [self._clang, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            print(result.stderr[-8000:], file=sys.stderr)
+            raise CompilerError(
+                f"{self._clang} could not compile Composable Kernel (the build's log says why); "
+                "set NVTE_CK_COMPILER to clang 22 and reinstall"
+            )
+        return result.stdout
+
+    def _compile(self, instance: Instance, options: Sequence[str]) -> bytes:
+        source = "forward.hip" if instance.direction == "fwd" else "backward.hip"
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "instance.hsaco")
+            self._run(*options, *self._paths, DEVICE_SOURCES / source, "-o", output)
+            print(f"compiled {instance.name}", file=sys.stderr, flush=True)
+            return output.read_bytes()
+
+    def image(self, instance: Instance) -> Image:
+        options = _instance_options(instance, self._architecture)
+        key = f"{self._key} {instance.direction} {options}"
+        code = cached(key, functools.partial(self._compile, instance, options))
+        facts: dict[str, str | int] = {
+            "dtype": instance.dtype,
+            "head_dim": instance.head_dim,
+            "exact": int(instance.exact),
+            "masked": int(instance.masked),
+            "bias": instance.bias,
+            "dropout": int(instance.dropout),
+            "own_rows": instance.own_rows,
+        }
+        return Image(instance.name, f"ck_{instance.direction}", code, facts)
+
+    def images(self, instances: Sequence[Instance], jobs: int) -> list[Image]:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        with ThreadPoolExecutor(max(1, min(jobs, memory // BYTES_PER_JOB))) as pool:
+            return list(pool.map(self.image, instances))

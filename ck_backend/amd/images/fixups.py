@@ -1,0 +1,89 @@
+"""Compiles the kernels of fixup_kernels.py, for each dtype that they are needed in."""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .store import Image, cached
+
+# A trailing :N promises a multiple of N. A tuple is (the name of its type, its fields).
+_SIDE = ("Side", *["*i32"] * 3, *["i64"] * 6)
+_OFFSETS = ("Offsets", "*i32", "*i32", "i64", "i64", "*i32", "*i32")
+_COLUMN = ("View", "*fp32", "i64", "i64", "i64")
+_UNALIGNED = ("View", "*i16", "i64", "i64", "i64")
+_CHANNELS = "i64:8"
+
+Parameter = str | tuple[str, ...]
+
+
+def _matrix(dtype: str) -> Parameter:
+    return ("View", f"*{dtype}:16", *["i64:8"] * 3)
+
+
+def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
+    """The kernel and its parameters, by the image's name."""
+    found: dict[str, tuple[str, list[Parameter]]] = {
+        "mend_offsets": ("mend_offsets", [_OFFSETS, _OFFSETS, "i64"]),
+        "finish_rows": ("finish_rows", [_SIDE, _matrix("i16"), _CHANNELS, *[_COLUMN] * 3]),
+        "copy_rows": ("copy_rows", [_matrix("i16"), _UNALIGNED, "i64", _CHANNELS]),
+        "zero": ("zero", ["*i16:16", "i64"]),
+        "default_slopes": ("default_slopes", ["*fp32", "i64"]),
+        "dropout_mask": ("dropout_mask", ["*u8", "*i64", *["i64"] * 4]),
+    }
+    for dtype in ("fp16", "bf16"):
+        prepare = [_SIDE, _matrix(dtype), _matrix(dtype), _CHANNELS, *[_COLUMN] * 4, "i64"]
+        found[f"prepare_backward_{dtype}"] = ("prepare_backward", prepare)
+        for source in (dtype, "fp32"):
+            parts = [_SIDE, _matrix(dtype), _CHANNELS, _matrix(source), "i64", "i64:8"]
+            found[f"sum_parts_{source}_to_{dtype}"] = ("sum_parts", parts)
+    return found
+
+
+def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -> bytes:
+    # Importing Triton takes longer than the rest of a build whose cache is warm.
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from . import fixup_kernels
+
+    promises = {}
+
+    def resolve(parameter: Parameter, *path: int) -> Any:
+        if isinstance(parameter, tuple):
+            fields = (resolve(field, *path, n) for n, field in enumerate(parameter[1:]))
+            return getattr(fixup_kernels, parameter[0])(*fields)
+        kind, _, multiple = parameter.partition(":")
+        if multiple:
+            promises[path] = [["tt.divisibility", int(multiple)]]
+        return kind
+
+    kernel = getattr(fixup_kernels, kernel_name)
+    kinds = [resolve(parameter, n) for n, parameter in enumerate(parameters)]
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), attrs=promises)
+    warps = 1 if kernel_name in ("mend_offsets", "default_slopes") else 4
+    with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = scratch
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.disable_line_info = True
+            compiled = triton.compile(
+                source, GPUTarget("hip", architecture, 64), {"num_warps": warps}
+            )
+    facts = {"threads": 64 * warps, "shared_bytes": compiled.metadata.shared}
+    return json.dumps(facts).encode() + b"\n" + bytes(compiled.kernel)
+
+
+def fixup_images(architecture: str) -> list[Image]:
+    here = Path(__file__)
+    digest = hashlib.sha256(here.read_bytes() + here.with_name("fixup_kernels.py").read_bytes())
+    key = f"{importlib.metadata.version('triton')} {digest.hexdigest()} {architecture}"
+    images = []
+    for name, (kernel, parameters) in _signatures().items():
+        make = functools.partial(_compile, kernel, parameters, architecture)
+        facts, code = cached(f"{key} {name}", make).split(b"\n", 1)
+        images.append(Image(name, kernel, code, json.loads(facts)))
+    return images

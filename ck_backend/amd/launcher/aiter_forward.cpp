@@ -1,0 +1,67 @@
+#include "aiter.h"
+#include "runtime/gpu_runtime.h"
+
+namespace te_rocm::amd::aiter {
+namespace {
+
+constexpr int64_t kLongSequence = 16384;
+
+std::string image_name(const Call& call, Mask mask) {
+  const Problem& problem = call.problem;
+  std::string name = problem.head_dim_qk == 128 ? "aiter_fwd_hd128" : "aiter_fwd_hd192_hd128";
+  name += mask == Mask::kNone ? "_bf16" : "_bf16_causal";
+  if (!is_gfx950(problem)) name += rounding_suffix(call);
+  if (has_lengths(problem)) name += "_group";
+  const int units = gpu_runtime()->info(problem.device_index).compute_units;
+  return !is_gfx950(problem) && (units == 64 || units == 80) ? name + "_mi308" : name;
+}
+
+// Chooses how the kernel deals blocks out to the chiplets.
+int schedule_option(const Problem& problem, Mask mask) {
+  const bool is_even = problem.heads % 8 == 0 && problem.queries.rows <= kLongSequence;
+  return mask == Mask::kNone || is_even ? 5 : 3;
+}
+
+}  // namespace
+
+void check_forward(const Problem& problem, Reasons& reasons) {
+  const bool takes_192 = is_gfx950(problem);
+  reasons.refuse_if(problem.dtype == kNVTEFloat16, "the forward takes only bf16");
+  reasons.refuse_if(problem.head_dim_v != 128 ||
+                        (problem.head_dim_qk != 128 && !(takes_192 && problem.head_dim_qk == 192)),
+                    "the forward takes only head size 128",
+                    takes_192 ? ", or 192 with 128 for v" : "");
+  reasons.refuse_if(mask_of(problem) == Mask::kWindow, "the forward takes no sliding window");
+  reasons.refuse_if(mask_of(problem) == Mask::kTopLeft,
+                    "the forward takes a top-left causal mask only where queries and keys have "
+                    "the same length, or share one cu_seqlens");
+}
+
+void add_forward(const Call& call, const Operands& operands, Steps& steps) {
+  const Problem& problem = call.problem;
+  const Mask mask = mask_of(problem);
+  const Fixups fixups(problem, steps);
+  const View lse = fixups.allocate_for_queries("lse", 1);
+  require_addressable(problem, {operands.q, operands.k, operands.v, operands.out, lse});
+
+  const int64_t tile_rows = problem.head_dim_qk == 128 ? 256 : 128;
+  const Bytes q(operands.q), k(operands.k), v(operands.v), out(operands.out);
+  Arguments arguments(16);
+  arguments.add(problem.out.data, problem.q.data, problem.k.data, problem.v.data, lse.data)
+      .add(problem.scale, problem.queries.rows, q.row, tile_rows * q.row, q.head, q.batch)
+      .add(problem.heads / problem.kv_heads, k.row, k.head, k.batch)
+      .add(schedule_option(problem, mask), /*writes lse*/ true, problem.keys.rows)
+      .add(problem.head_dim_qk, problem.head_dim_v, problem.heads)
+      .add(v.row, v.head, v.batch, out.row, out.head, out.batch)
+      .add(fixups.queries.ends, fixups.keys.ends, Bytes(lse).head)
+      .add(fixups.queries.starts, fixups.keys.starts);
+
+  const int64_t blocks = blocks_for(problem.queries.max_length, tile_rows, mask);
+  const Grid grid = has_lengths(problem) ? Grid{problem.heads, problem.batch, blocks}
+                                         : Grid{blocks, problem.heads, problem.batch};
+  steps.kernel = image_name(call, mask);
+  steps.add(steps.catalog.image(steps.kernel), grid, 2 * tile_rows, arguments.words());
+  fixups.finish_forward(operands.out, lse);
+}
+
+}  // namespace te_rocm::amd::aiter

@@ -1,0 +1,135 @@
+#include "fixups.h"
+
+#include <utility>
+
+namespace te_rocm::amd {
+namespace {
+
+// As in images/fixup_kernels.py.
+constexpr int64_t kRows = 32;
+constexpr int64_t kZeroWidth = 8192;
+
+constexpr int64_t kUnbounded = 2 * kMaxRows;
+
+Grid row_grid(const View& view) { return {ceil_div(view.rows, kRows), view.heads, view.batch}; }
+
+// How far a row of the side reaches before and after its diagonal.
+std::pair<int64_t, int64_t> reach(const Problem& problem, bool of_queries) {
+  const int64_t left = problem.window_left < 0 ? kUnbounded : problem.window_left;
+  const int64_t right = problem.window_right < 0 ? kUnbounded : problem.window_right;
+  return of_queries ? std::pair(left, right) : std::pair(right, left);
+}
+
+}  // namespace
+
+View contiguous_copy(const View& source, Order order, Steps& steps) {
+  const View copy = steps.allocate(source.name, source, order);
+  steps.add_fixup("copy_rows", row_grid(copy),
+                  Arguments().add(copy, source, copy.rows, copy.channels));
+  return copy;
+}
+
+Fixups::Fixups(const Problem& problem, Steps& steps) : problem_(problem), steps_(steps) {
+  if (!has_lengths(problem)) return;
+  Arguments arguments;
+  const auto describe = [&](const Sequences& side) {
+    const auto table = [&] {
+      return static_cast<int32_t*>(steps.allocate((problem.batch + 1) * sizeof(int32_t)));
+    };
+    const Offsets offsets{table(), table()};
+    const int32_t* starts = side.cu_seqlens_padded ? side.cu_seqlens_padded : side.cu_seqlens;
+    arguments.add(side.packed ? starts : nullptr, side.cu_seqlens, side.rows, side.max_length,
+                  offsets.starts, offsets.ends);
+    return offsets;
+  };
+  queries = describe(problem.queries);
+  keys = describe(problem.keys);
+  steps.add_fixup("mend_offsets", {1, 1, 1}, arguments.add(problem.batch));
+}
+
+Arguments Fixups::side_arguments(Side side) const {
+  const bool of_queries = side == Side::kQueries;
+  const Sequences& own = of_queries ? problem_.queries : problem_.keys;
+  const Sequences& other = of_queries ? problem_.keys : problem_.queries;
+  const Offsets& offsets = of_queries ? queries : keys;
+  const auto [before, after] = reach(problem_, of_queries);
+  return Arguments().add(own.packed ? offsets.starts : nullptr, offsets.ends,
+                         (of_queries ? keys : queries).ends, problem_.batch, own.rows, other.rows,
+                         before, after, problem_.bottom_right);
+}
+
+bool Fixups::every_row_meets_another(Side side) const {
+  const bool of_queries = side == Side::kQueries;
+  const int64_t surplus = (problem_.queries.rows - problem_.keys.rows) * (of_queries ? 1 : -1);
+  const auto [before, after] = reach(problem_, of_queries);
+  return !has_lengths(problem_) && surplus <= (problem_.bottom_right ? after : before);
+}
+
+View Fixups::allocate_for_queries(const char* name, int64_t channels, int64_t copies) const {
+  const Shape shape{problem_.queries.packed ? 1 : problem_.batch, problem_.heads,
+                    problem_.queries.rows, channels, sizeof(float)};
+  return steps_.allocate(name, shape, has_lengths(problem_) ? Order::kHbsd : Order::kBhsd, copies);
+}
+
+void Fixups::zero(const View& contiguous, int64_t copies) const {
+  const int64_t words = copies * contiguous.elements() * contiguous.element_bytes / 2;
+  steps_.add_fixup("zero", {ceil_div(words, kZeroWidth), 1, 1},
+                   Arguments().add(contiguous.data, words));
+}
+
+const float* Fixups::default_slopes() const {
+  const auto* slopes = static_cast<float*>(steps_.allocate(problem_.heads * sizeof(float)));
+  steps_.add_fixup("default_slopes", {problem_.heads, 1, 1},
+                   Arguments().add(slopes, std::bit_floor<uint64_t>(problem_.heads)));
+  return slopes;
+}
+
+void Fixups::finish_forward(const View& out, const View& raw_lse) const {
+  steps_.add_fixup("finish_rows", row_grid(out),
+                   side_arguments(Side::kQueries)
+                       .add(out, out.channels, raw_lse, problem_.lse, problem_.lse_residual));
+}
+
+Statistics Fixups::prepare_backward(const Operands& operands) const {
+  const Statistics statistics{allocate_for_queries("lse", 1), allocate_for_queries("delta", 1)};
+  const View& out = operands.out;
+  steps_.add_fixup(std::string("prepare_backward_") + dtype_name(problem_.dtype), row_grid(out),
+                   side_arguments(Side::kQueries)
+                       .add(out, operands.d_out, out.channels, problem_.lse, problem_.d_lse,
+                            statistics.lse, statistics.delta, kept_draws(problem_)));
+  return statistics;
+}
+
+View Fixups::per_head_gradient(const View& target, bool may_write_in_place, Order order) const {
+  if (may_write_in_place && target.data && target.heads == problem_.heads) return target;
+  Shape shape = target;
+  shape.heads = problem_.heads;
+  return steps_.allocate(target.name, shape, order);
+}
+
+void Fixups::finish_query_gradient(const View& target, const View& source, int64_t copies) const {
+  finish_gradient(Side::kQueries, target, source, copies, source.elements());
+}
+
+void Fixups::finish_key_gradient(const View& target, const View& per_head) const {
+  const int64_t group = problem_.heads / problem_.kv_heads;
+  View source = per_head;
+  source.head_stride *= group;
+  finish_gradient(Side::kKeys, target, source, group, per_head.head_stride);
+}
+
+void Fixups::finish_gradient(Side side, const View& target, const View& source, int64_t parts,
+                             int64_t part_stride) const {
+  if (target.data == nullptr) return;
+  Arguments arguments = side_arguments(side).add(target, target.channels);
+  if (source.data != target.data) {
+    const std::string dtype = dtype_name(problem_.dtype);
+    const std::string from = source.element_bytes == sizeof(float) ? "fp32" : dtype;
+    steps_.add_fixup("sum_parts_" + from + "_to_" + dtype, row_grid(target),
+                     arguments.add(source, parts, part_stride));
+  } else if (!every_row_meets_another(side)) {
+    steps_.add_fixup("finish_rows", row_grid(target), arguments.add(Rows{}, Rows{}, Rows{}));
+  }
+}
+
+}  // namespace te_rocm::amd

@@ -1,0 +1,67 @@
+// Adds our small kernels of images/fixup_kernels.py before and after one of AMD's.
+#pragma once
+
+#include "steps.h"
+
+namespace te_rocm::amd {
+
+// Whether some rows may be other than tokens, which only the device can then tell.
+inline bool has_lengths(const Problem& problem) {
+  return problem.queries.cu_seqlens != nullptr || problem.keys.cu_seqlens != nullptr;
+}
+
+// Composable Kernel's dropout keeps a pair for some of the values of a random byte.
+inline constexpr int kDraws = 256;
+
+inline int kept_draws(const Problem& problem) {
+  return kDraws - static_cast<int>(std::lround(double{problem.dropout} * kDraws));
+}
+
+// Offsets that are safe to trust. Both are null unless the problem has_lengths. A dense side starts
+// a sequence every `rows` rows.
+struct Offsets {
+  int32_t *starts = nullptr, *ends = nullptr;
+};
+
+// A row's log-sum-exp and its sum of out * d_out, as a backward kernel reads them.
+struct Statistics {
+  View lse, delta;
+};
+
+// A copy in the workspace.
+View contiguous_copy(const View& source, Order order, Steps& steps);
+
+class Fixups {
+ public:
+  // Mends the offsets, if there are any.
+  Fixups(const Problem& problem, Steps& steps);
+
+  // Room for `channels` fp32 values for each query, in the layout that AITER assumes.
+  View allocate_for_queries(const char* name, int64_t channels, int64_t copies = 1) const;
+  void zero(const View& contiguous, int64_t copies = 1) const;
+  const float* default_slopes() const;
+
+  void finish_forward(const View& out, const View& raw_lse) const;
+
+  Statistics prepare_backward(const Operands& operands) const;
+  // Where a kernel writes the gradient of k or v for each query head: in place, if it may.
+  View per_head_gradient(const View& target, bool may_write_in_place, Order order) const;
+  // From `copies` accumulators in a row. These two do nothing for an absent target.
+  void finish_query_gradient(const View& target, const View& source, int64_t copies = 1) const;
+  void finish_key_gradient(const View& target, const View& per_head) const;
+
+  Offsets queries, keys;
+
+ private:
+  enum class Side { kQueries, kKeys };
+
+  Arguments side_arguments(Side side) const;
+  bool every_row_meets_another(Side side) const;
+  void finish_gradient(Side side, const View& target, const View& source, int64_t parts,
+                       int64_t part_stride) const;
+
+  const Problem& problem_;
+  Steps& steps_;
+};
+
+}  // namespace te_rocm::amd

@@ -1,0 +1,48 @@
+"""The build of AMD's images, where something that it needs is missing or wrong."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from judge import make_inputs
+from vendor_harness import CAUSAL, explain, reasons, served
+
+ROOT = Path(__file__).parents[2]
+
+
+def build(output, *options, architecture="gfx942", **environment):
+    command = [sys.executable, "-m", "ck_backend.amd.images", f"--arch={architecture}"]
+    return subprocess.run(
+        [*command, f"--output={output}", *options],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_without_clang_ck_v3_works_and_explain_says_what_is_missing(
+    emulated_gpu, monkeypatch, tmp_path
+):
+    done = build(tmp_path, "--compiler=no-such-clang", architecture=emulated_gpu)
+    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("NVTE_CK_IMAGE_DIR", str(tmp_path))
+    assert "install clang-22" in reasons(explain(make_inputs(CAUSAL, "cpu")), "ck-v2", "forward")
+    served(CAUSAL, "ck-v3")
+    for name in ("aiter", "composable_kernel"):
+        assert "Advanced Micro Devices" in (tmp_path / emulated_gpu / f"LICENSE.{name}").read_text()
+
+
+def test_without_the_wheel_the_build_goes_on(tmp_path):
+    offline = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
+    assert build(tmp_path, XDG_CACHE_HOME=str(tmp_path), **offline).returncode == 0
+    assert "NVTE_AITER_PATH" in (tmp_path / "gfx942" / "ck-v3.absent").read_text()
+
+
+@pytest.mark.parametrize(("name", "message"), [("other.whl", "SHA-256"), ("", "a checkout with")])
+def test_other_sources_stop_the_build(tmp_path, name, message):
+    (tmp_path / "other.whl").write_bytes(b"something else")
+    done = build(tmp_path, f"--aiter={tmp_path / name}")
+    assert done.returncode != 0 and message in done.stderr
