@@ -18,7 +18,8 @@ Each cell is the selector's answer, for the forward and the backward together, t
 call with 4 heads of size 64 and 128 tokens, changed as the row says. `ck-v2` on the CPU and
 `aotriton` on a GPU also take every combination of rows that they take singly.
 `DotProductAttention.explain` gives the reason for a "no". On a GPU, `flash` follows the same rules
-as on the CPU, within the head sizes that PyTorch's kernels take there.
+as on the CPU, within the head sizes that PyTorch's kernels take there. What `ck-v3` and `ck-v2`
+take on AMD GPUs is in [amd.md](amd.md#what-amds-kernels-take).
 
 `python docs/generate_support_matrix.py` writes this page. It asks about the columns whose hardware
 is present and keeps the others; "?" marks a cell that has not been asked.

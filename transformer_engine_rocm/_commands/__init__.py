@@ -1,0 +1,1 @@
+"""The subcommands of `python -m transformer_engine_rocm`."""
