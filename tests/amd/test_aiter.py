@@ -35,6 +35,9 @@ def test_both_passes(emulated_gpu, case):
         CAUSAL.but(keys=400),
         CAUSAL.but(keys=41),
         CAUSAL.but(head_dim=72, heads=4, kv_heads=2),
+        CAUSAL.but(head_dim=80, layout="sliced", d_out_layout="sliced"),
+        PADDED.but(head_dim=80, layout="sliced", d_out_layout="sliced"),
+        PACKED.but(head_dim=120, layout="sliced", gaps=True),
         CAUSAL.but(head_dim=136, layout="sliced"),
         CROSS_PACKED.but(mask_type="padding_causal", gaps=True),
         WINDOW.but(window=(1, 0), queries=400),
@@ -171,3 +174,11 @@ def test_rows_too_far_apart_go_to_aotriton(emulated_gpu):
     assert "24-bit stride" in reasons(explanation, "ck-v3", "forward")
     assert "32-bit offset" in reasons(explanation, "ck-v2", "forward")
     assert explanation.forward == explanation.backward == "aotriton"
+
+
+def test_heads_that_overlap_the_next_rows_go_to_ck_v2(emulated_gpu):
+    inputs = make_inputs(CAUSAL.but(batch=1, heads=3), "cpu")
+    q = inputs.tensors["q"].detach()
+    inputs.tensors["q"] = q.as_strided(q.shape, (0, 256, 128, 1)).requires_grad_()
+    assert "interleave" in reasons(explain(inputs), "ck-v3", "backward")
+    assert all(kernel.startswith("ck_") for kernel in served(inputs.case, inputs=inputs))

@@ -68,6 +68,12 @@ void require_addressable(const Problem& problem, std::initializer_list<View> vie
       throw Refusal(concat("the rows of ", view.name, " are ", bytes.row,
                            " bytes apart, which would wrap a 24-bit stride"));
     }
+    // A kernel finds a tensor's end by assuming that the axes with smaller strides fit in a row.
+    const int64_t inner = (bytes.head < bytes.row ? (view.heads - 1) * bytes.head : 0) +
+                          (bytes.batch < bytes.row ? (view.batch - 1) * bytes.batch : 0);
+    if (inner + view.channels * view.element_bytes > bytes.row) {
+      throw Refusal(concat("the rows of ", view.name, " interleave with its heads or its batch"));
+    }
     const int64_t longest = std::max(problem.queries.max_length, problem.keys.max_length);
     require_short_rows(view.name, std::min(view.rows, longest), bytes.row);
     if (has_lengths(problem) && !view.is_packable()) {

@@ -178,11 +178,18 @@ void add_backward(const Call& call, const Operands& operands, Steps& steps) {
                                  : !has_lengths(problem) || target.is_packable();
     return ordered(fixups.per_head_gradient(target, fits, choice.key_order), choice.key_order);
   };
+  // gfx950's images read on past a short row of q or d_out, even at the end of the tensor.
+  const auto streamed = [&](const View& view) {
+    const bool overreads = choice.layout == Layout::kGfx950 && view.channels % 64 != 0 &&
+                           view.row_stride != view.channels;
+    return overreads ? contiguous_copy(view, Order::kHbsd, steps)
+                     : ordered(view, choice.query_order);
+  };
   const auto [lse, delta] = fixups.prepare_backward(operands);
-  const Tensors t{ordered(operands.q, choice.query_order),
+  const Tensors t{streamed(operands.q),
                   ordered(operands.k, choice.key_order),
                   ordered(operands.v, choice.key_order),
-                  ordered(operands.d_out, choice.query_order),
+                  streamed(operands.d_out),
                   lse,
                   delta,
                   allocate_accumulator(choice, operands.q, fixups, steps),
