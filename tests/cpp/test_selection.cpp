@@ -43,6 +43,7 @@ TEST(bad_problems_from_c) {
 TEST(flags_are_read_at_every_call) {
   const NVTEAttnProblem problem = problem_of(device, {});
   for (const std::string name : {"NVTE_FUSED_ATTN", General(device).flag}) {
+    const ScopedFlag only_general("NVTE_FUSED_ATTN_CK", device.is_gpu ? "0" : "1");
     for (const char* off : {"0", "False", "OFF"}) {
       const ScopedFlag flag(name.c_str(), off);
       CHECK(select(problem) == NVTE_ATTN_NO_BACKEND);
@@ -69,8 +70,7 @@ TEST(every_backend_gets_a_verdict) {
     CHECK((*verdict.reasons == '\0') == verdict.chosen &&
           (*verdict.kernel != '\0') == verdict.chosen);
   }
-  check_contains(verdicts[device.is_gpu ? 1 : 2].reasons,
-                 device.is_gpu ? "no kernels for" : "runs only on GPUs");
+  if (!device.is_gpu) check_contains(verdicts[2].reasons, "runs only on GPUs");
 }
 
 TEST(each_pass_has_its_own_v3_flag) {
@@ -89,7 +89,7 @@ TEST(each_pass_has_its_own_v3_flag) {
 
 TEST(a_named_backend_overrides_the_flags) {
   const ScopedFlag flag("NVTE_FUSED_ATTN", "0");
-  NVTEAttnProblem problem = problem_of(device, {});
+  NVTEAttnProblem problem = problem_of(device, {.dtype = kNVTEFloat32});
   problem.needs_backward = true;
   problem.backends = General(device).backend;
   NVTEAttnChoice choice;

@@ -14,6 +14,7 @@ namespace {
                 sizeof(Ours::ours) == sizeof(Real::real))
 
 SAME_MEMBER(DeviceProperties, shared_bytes_per_block, hipDeviceProp_tR0600, sharedMemPerBlock);
+SAME_MEMBER(DeviceProperties, compute_units, hipDeviceProp_tR0600, multiProcessorCount);
 SAME_MEMBER(DeviceProperties, architecture, hipDeviceProp_tR0600, gcnArchName);
 SAME_MEMBER(PointerAttributes, type, hipPointerAttribute_t, type);
 SAME_MEMBER(PointerAttributes, device, hipPointerAttribute_t, device);
@@ -21,6 +22,12 @@ SAME_MEMBER(PointerAttributes, device, hipPointerAttribute_t, device);
 static_assert(hipSuccess == 0);
 static_assert(kMemoryTypeDevice == hipMemoryTypeDevice);
 static_assert(kMemoryTypeManaged == hipMemoryTypeManaged);
+
+// The macros cast to a pointer, which is no constant expression unless the compiler folds it.
+#define FOLDED(pointer) (__builtin_constant_p(0) ? reinterpret_cast<uintptr_t>(pointer) : 0)
+static_assert(kLaunchBufferPointer == FOLDED(HIP_LAUNCH_PARAM_BUFFER_POINTER));
+static_assert(kLaunchBufferSize == FOLDED(HIP_LAUNCH_PARAM_BUFFER_SIZE));
+static_assert(kLaunchEnd == FOLDED(HIP_LAUNCH_PARAM_END));
 
 // An int may stand for an enum, a void* for a handle, and a struct for one of the same size.
 template <typename Ours, typename Real>
