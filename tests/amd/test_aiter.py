@@ -36,7 +36,7 @@ def test_both_passes(emulated_gpu, case):
         CAUSAL.but(keys=41),
         CAUSAL.but(head_dim=72, heads=4, kv_heads=2),
         CAUSAL.but(head_dim=80, layout="sliced", d_out_layout="sliced"),
-        PADDED.but(head_dim=80, layout="sliced", d_out_layout="sliced"),
+        PADDED.but(head_dim=80, d_out_layout="sliced"),
         PACKED.but(head_dim=120, layout="sliced", gaps=True),
         CAUSAL.but(head_dim=136, layout="sliced"),
         CROSS_PACKED.but(mask_type="padding_causal", gaps=True),
