@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -152,6 +153,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; benchmarks.cpu times the CPU kernels")
 
+    # PyTorch explains at length why a peer refuses, which `measure` reports in one line.
+    warnings.filterwarnings("ignore", module="benchmarks.peers")
     print(f"{torch.cuda.get_device_name()}, bf16, TFLOP/s forward/backward over visible pairs")
     rows: list[Timing] = []
     for set_name, workloads in sets.items():

@@ -26,7 +26,7 @@ def _peak_bytes(step: Callable[[], object], device: str) -> int:
         step()
     assert recorded.profiler is not None and recorded.profiler.kineto_results is not None
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    return int(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")))
 
 
 def extra_bytes(length: int, device: str) -> tuple[int, str]:

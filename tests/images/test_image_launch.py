@@ -30,7 +30,13 @@ CALLS = {
     "bias": BIAS,
     "bias_dropout": {**BIAS, "dropout": 0.1},
     "scored": {"softcap": 5.0, "bias_type": "alibi"},
-    "featured": {**BIAS, "dropout": 0.1, "mask_type": "padding_causal", "padding": "holes"},
+    "featured": {
+        **BIAS,
+        "dropout": 0.1,
+        "softcap": 5.0,
+        "mask_type": "padding_causal",
+        "padding": "holes",
+    },
     "general": {**BIAS, "dropout": 0.1, "layout": "unaligned"},
 }
 
