@@ -11,6 +11,7 @@ from ._problem import AXES, Problem
 from ._record import report
 
 FORWARD, BACKWARD = 0, 1
+_D_OUT = 2  # Its place among the backward's buffers.
 DIRECTIONS = ("forward", "backward")
 _NATIVE_DTYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
 
@@ -90,7 +91,15 @@ def launch(
     """Runs one pass on the buffers that `_native.run` lists, or raises `NoBackendError`."""
     q = problem.q
     context = call_context(q.dtype, q.get_device(), deterministic)
-    backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
+    try:
+        backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
+    except native.NoBackendError:
+        if direction == FORWARD or (d_out := buffers[_D_OUT]) is None:
+            raise
+        # The forward was accepted on the promise of a backward, whatever layout d_out would have.
+        fresh = d_out.clone(memory_format=torch.contiguous_format)
+        buffers = (*buffers[:_D_OUT], fresh, *buffers[_D_OUT + 1 :])
+        backend, kernel = native.run(problem, direction, buffers, context, _allocate_workspace)
     report(DIRECTIONS[direction], backend, kernel, problem.rng_state)
 
 
