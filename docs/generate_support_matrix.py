@@ -18,7 +18,7 @@ Each cell is the selector's answer, for the forward and the backward together, t
 call with 4 heads of size 64 and 128 tokens, changed as the row says. `ck-v2` on the CPU and
 `aotriton` on a GPU also take every combination of rows that they take singly.
 `DotProductAttention.explain` gives the reason for a "no". On a GPU, `flash` follows the same rules
-as on the CPU, within the head sizes that PyTorch's kernels take there.
+as on the CPU, without fp32 and within the head sizes that PyTorch's kernels take there.
 
 `python docs/generate_support_matrix.py` writes this page. It asks about the columns whose hardware
 is present and keeps the others; "?" marks a cell that has not been asked.
@@ -27,6 +27,7 @@ is present and keeps the others; "?" marks a cell that has not been asked.
 COLUMNS = {
     "`ck-v3`, CPU": ("ck-v3", "cpu"),
     "`ck-v2`, CPU": ("ck-v2", "cpu"),
+    "`ck-v3`, Hopper": ("ck-v3", "cuda"),
     "`aotriton`, GPU": ("aotriton", "cuda"),
     "`flash`, CPU": ("flash", "cpu"),
     "`unfused`": ("unfused", "cpu"),
@@ -102,8 +103,10 @@ def is_supported(
 
 
 def can_ask(backend: str, device: str) -> bool:
-    if device == "cuda":
-        return torch.cuda.is_available()
+    if device == "cuda" and not torch.cuda.is_available():
+        return False
+    if (backend, device) == ("ck-v3", "cuda") and torch.version.hip:
+        return False
     return backend != "ck-v3" or is_supported(backend, device)
 
 

@@ -9,7 +9,12 @@ pytest.register_assert_rewrite("judge")
 
 from judge import Target  # noqa: E402
 
-FUSED_TARGETS = [Target("ck-v2", "cpu"), Target("ck-v3", "cpu"), Target("aotriton", "cuda")]
+FUSED_TARGETS = [
+    Target("ck-v2", "cpu"),
+    Target("ck-v3", "cpu"),
+    Target("aotriton", "cuda"),
+    Target("ck-v3", "cuda"),
+]
 PYTORCH_TARGETS = [Target(name, on) for name in ("flash", "unfused") for on in ("cpu", "cuda")]
 
 

@@ -10,11 +10,13 @@ namespace {
 // few enough that its heads' operands stay in the L2 cache.
 constexpr int64_t kProgramsPerWave = 512;
 
+constexpr int kMapRank = 4;
+
 // Triton passes a tensor map with its sizes and strides, outermost axis first.
 struct TensorMapArgument {
   TensorMap map;
-  std::array<int32_t, TensorMapShape::kRank> sizes;
-  std::array<int64_t, TensorMapShape::kRank> strides;
+  std::array<int32_t, kMapRank> sizes;
+  std::array<int64_t, kMapRank> strides;
 };
 
 TensorMapArgument encode(const Problem& problem, const Params& params, const TensorMapBox& box) {
@@ -25,10 +27,11 @@ TensorMapArgument encode(const Problem& problem, const Params& params, const Ten
       {},
       {params.batch, heads, (of_keys ? params.keys : params.queries).rows, matrix.channels},
       {matrix.batch_stride, matrix.head_stride, matrix.row_stride, 1}};
-  TensorMapShape shape{problem.dtype,    matrix.data, {}, {}, {box.channels, box.rows, 1, 1},
-                       box.swizzle_bytes};
+  TensorMapShape shape{
+      problem.dtype,    matrix.data, kMapRank, {}, {}, {box.channels, box.rows, 1, 1},
+      box.swizzle_bytes};
   std::ranges::reverse_copy(argument.sizes, shape.sizes.begin());
-  for (size_t axis = 0; axis < shape.byte_strides.size(); ++axis) {
+  for (int axis = 0; axis < kMapRank - 1; ++axis) {
     // An axis of one entry has stride 0 here, but a tensor map wants a real one.
     const int64_t stride = argument.strides[2 - axis];
     shape.byte_strides[axis] = (stride ? stride : matrix.channels) * element_bytes(problem.dtype);
@@ -163,7 +166,7 @@ void LaunchList::launch(const Step& step, void* stream) {
   maps.reserve(image.tensor_maps.size());
   std::vector<void*> arguments;
   arguments.reserve(library_.argument_offsets().size() +
-                    image.tensor_maps.size() * (1 + 2 * TensorMapShape::kRank) + 2);
+                    image.tensor_maps.size() * (1 + 2 * kMapRank) + 2);
   for (const size_t offset : library_.argument_offsets()) {
     arguments.push_back(reinterpret_cast<std::byte*>(&params_) + offset);
   }

@@ -65,10 +65,9 @@ class FeatureSurvey {
 
   Side side(const Sequences& side) {
     need_if(side.packed || side.cu_seqlens || side.padding_mask, kSequences);
-    const int32_t* starts = side.cu_seqlens_padded ? side.cu_seqlens_padded : side.cu_seqlens;
     return {nullptr,
             side.cu_seqlens,
-            side.packed ? starts : nullptr,
+            packed_starts(side),
             side.padding_mask,
             side.padding_mask_batch_stride,
             static_cast<int32_t>(side.rows)};
@@ -138,8 +137,6 @@ void describe_gradients(const Problem& problem, FeatureSurvey& survey, Params& p
                        dense_batch(problem, queries) * queries.rows};
 }
 
-int32_t window_bound(int64_t bound) { return bound < 0 || bound > kMaxRows ? kMaxRows : bound; }
-
 }  // namespace
 
 Params params_of(const Problem& problem, Pass pass) {
@@ -157,8 +154,8 @@ Params params_of(const Problem& problem, Pass pass) {
   params.batch = problem.batch;
   params.heads = problem.heads;
   params.heads_per_kv = problem.heads / problem.kv_heads;
-  params.window_left = window_bound(problem.window_left);
-  params.window_right = window_bound(problem.window_right);
+  params.window_left = window_reach(problem.window_left);
+  params.window_right = window_reach(problem.window_right);
   params.bottom_right = problem.bottom_right;
   describe_scores(problem, survey, params);
   describe_weights(problem, survey, params);

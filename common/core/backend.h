@@ -42,5 +42,6 @@ class Backend {
 const Backend& aotriton_backend();
 const Backend& ck_v2_cpu_backend();
 const Backend& ck_v3_cpu_backend();
+const Backend& ck_v3_hopper_backend();
 
 }  // namespace te_rocm

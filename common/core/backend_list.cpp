@@ -18,9 +18,10 @@ struct Entry {
 constexpr Entry kEntries[] = {
 #ifdef NVTE_WITH_CK
     {NVTE_ATTN_CK_V3, kCpu, ck_v3_cpu_backend},
+    {NVTE_ATTN_CK_V3, kNvidiaGpu, ck_v3_hopper_backend},
     {NVTE_ATTN_CK_V2, kCpu, ck_v2_cpu_backend},
 #else
-    {NVTE_ATTN_CK_V3, kCpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
+    {NVTE_ATTN_CK_V3, kCpu | kNvidiaGpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
     {NVTE_ATTN_CK_V2, kCpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
 #endif
 #ifdef NVTE_WITH_AOTRITON

@@ -44,6 +44,22 @@ constexpr int64_t pair_extent(const Sequences& side) {
   return side.packed ? side.max_length : side.rows;
 }
 
+// Where packed sequences start; null on a dense side.
+constexpr const int32_t* packed_starts(const Sequences& side) {
+  if (!side.packed) return nullptr;
+  return side.cu_seqlens_padded ? side.cu_seqlens_padded : side.cu_seqlens;
+}
+
+// A window bound as a distance, which without a bound reaches every row.
+constexpr int32_t window_reach(int64_t bound) {
+  return bound < 0 || bound > kMaxRows ? kMaxRows : bound;
+}
+
+// The sink's score where it is not learnt.
+constexpr float fixed_sink(const Problem& problem) {
+  return problem.softmax_type == NVTE_OFF_BY_ONE_SOFTMAX ? 0 : -INFINITY;
+}
+
 // The native dropout family compares a 16-bit draw with a threshold, and rescales by the rate
 // that this really keeps.
 struct DropoutRate {

@@ -9,6 +9,7 @@
 namespace te_rocm {
 namespace {
 
+constexpr int kMultiprocessorCount = 16;
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 constexpr int kMaxSharedBytesOptIn = 97;
@@ -65,7 +66,8 @@ class CudaRuntime final : public GpuRuntime {
       const int capability = 10 * attribute(device, kComputeCapabilityMajor) +
                              attribute(device, kComputeCapabilityMinor);
       devices_[device].info = {"sm_" + std::to_string(capability),
-                               attribute(device, kMaxSharedBytesOptIn)};
+                               attribute(device, kMaxSharedBytesOptIn),
+                               attribute(device, kMultiprocessorCount)};
     }
   }
 
@@ -122,12 +124,12 @@ class CudaRuntime final : public GpuRuntime {
                      : shape.dtype == kNVTEFloat16 ? kTensorMapFloat16
                                                    : kTensorMapBFloat16;
     const int swizzle = shape.swizzle_bytes == 128 ? 3 : shape.swizzle_bytes / 32;
-    constexpr uint32_t kEveryElement[TensorMapShape::kRank] = {1, 1, 1, 1};
+    constexpr uint32_t kEveryElement[TensorMapShape::kMaxRank] = {1, 1, 1, 1, 1};
     TensorMap map;
-    driver_.check(driver_.encode_tensor_map(&map, type, TensorMapShape::kRank, shape.data,
-                                            shape.sizes.data(), shape.byte_strides.data(),
-                                            shape.box.data(), kEveryElement, /*interleave=*/0,
-                                            swizzle, kTensorMapL2Promotion128, /*fill_nan=*/0),
+    driver_.check(driver_.encode_tensor_map(&map, type, shape.rank, shape.data, shape.sizes.data(),
+                                            shape.byte_strides.data(), shape.box.data(),
+                                            kEveryElement, /*interleave=*/0, swizzle,
+                                            kTensorMapL2Promotion128, /*fill_nan=*/0),
                   "encode a tensor map");
     return map;
   }

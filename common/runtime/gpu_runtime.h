@@ -2,19 +2,19 @@
 // loads on a machine that has none.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include <transformer_engine/transformer_engine.h>
+#include "runtime/tensor_map.h"
 
 namespace te_rocm {
 
 struct GpuInfo {
   std::string architecture;  // "sm_90", "gfx942"
   int64_t max_shared_bytes = 0;
+  int compute_units = 0;
 };
 
 struct GpuLaunch {
@@ -23,21 +23,6 @@ struct GpuLaunch {
   int threads;
   int shared_bytes;
   void** arguments;
-};
-
-// A tiled view for Hopper's bulk copy engine. Axes run from the innermost outwards.
-struct TensorMapShape {
-  static constexpr int kRank = 4;
-  NVTEDType dtype;
-  void* data;
-  std::array<uint64_t, kRank> sizes;
-  std::array<uint64_t, kRank - 1> byte_strides;
-  std::array<uint32_t, kRank> box;
-  int swizzle_bytes;
-};
-
-struct alignas(64) TensorMap {
-  std::byte opaque[128];
 };
 
 // Driver errors are thrown as std::runtime_error.

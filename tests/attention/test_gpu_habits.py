@@ -76,11 +76,15 @@ UNSYNCHRONISED = {
 }
 
 
-@pytest.mark.parametrize("backend", ["aotriton", "unfused"])
+@pytest.mark.parametrize("backend", ["ck-v3", "aotriton", "unfused"])
 @pytest.mark.parametrize("name", UNSYNCHRONISED)
 def test_pytorch_sees_no_synchronisation(backend, name):
     inputs = make_inputs(UNSYNCHRONISED[name], "cuda")
-    with te.record_attention() as calls, no_synchronisation():
+    with (
+        te.record_attention() as calls,
+        Target(backend, "cuda").skipping_refusals(),
+        no_synchronisation(),
+    ):
         results = run(inputs, backend)
     assert_ran(calls, backend)
     assert_result(inputs, results)

@@ -19,7 +19,14 @@ def forget_warnings(monkeypatch):
 
 
 def tensor(device="cpu", head_dim=16):
-    return torch.randn(8, 2, 2, head_dim, device=device, requires_grad=True)
+    dtype = torch.float32 if device == "cpu" else torch.float16  # One that flash takes.
+    return torch.randn(8, 2, 2, head_dim, dtype=dtype, device=device, requires_grad=True)
+
+
+@pytest.fixture
+def without_v3(monkeypatch):
+    for direction in ("FWD", "BWD"):
+        monkeypatch.setenv(f"NVTE_CK_USES_{direction}_V3", "0")
 
 
 def both_passes(module, x):
@@ -29,7 +36,7 @@ def both_passes(module, x):
 
 
 @pytest.mark.filterwarnings("error:Attention falls back")
-def test_flags_are_read_at_every_call(general_target, monkeypatch):
+def test_flags_are_read_at_every_call(general_target, monkeypatch, without_v3):
     module, x = te.DotProductAttention(2, 16), tensor(general_target.device)
     for flag, expected in [
         ("NVTE_UNUSED", general_target.backend),
@@ -42,7 +49,7 @@ def test_flags_are_read_at_every_call(general_target, monkeypatch):
         assert (explanation.forward, explanation.backward) == (expected, expected)
 
 
-def test_the_other_devices_flag_leaves_no_fused_backend(device, monkeypatch):
+def test_the_other_devices_flag_leaves_no_fused_backend(device, monkeypatch, without_v3):
     flag = "NVTE_FUSED_ATTN_CK" if device == "cpu" else "NVTE_FUSED_ATTN_AOTRITON"
     monkeypatch.setenv(flag, "0")
     module, x = te.DotProductAttention(2, 16), tensor(device)
@@ -99,7 +106,7 @@ def test_backend_argument_never_falls_back(backend, reason):
     [
         Case(),
         Case(mask_type="causal", keys=130, kv_heads=2, layout="unaligned"),
-        Case(mask_type="causal_bottom_right", dtype=torch.float32),
+        Case(mask_type="causal_bottom_right", dtype=torch.float16),
         Case(mask_type="padding", padding="holes", lengths_q=(50, 9), lengths_kv=(0, 30)),
         Case(mask_type="padding_causal", lengths_q=(50, 0)),
     ],
@@ -164,7 +171,7 @@ def test_backward_with_its_backends_switched_off_says_so(monkeypatch):
         out.sum().backward()
 
 
-def test_explain_names_what_then_runs_and_runs_nothing(general_target):
+def test_explain_names_what_then_runs_and_runs_nothing(general_target, without_v3):
     module, x = te.DotProductAttention(2, 16, attention_dropout=0.1), tensor(general_target.device)
     generator_state = torch.get_rng_state()
     with te.record_attention() as calls:

@@ -325,8 +325,8 @@ Results Scenario::results() const {
 }
 
 void Scenario::check_against_reference() {
-  const ScopedFlag log(device.is_gpu ? "NVTE_LOG_AOTRITON_CONFIG" : "NVTE_LOG_CK_CONFIG", "1");
-  const std::string backend = device.is_gpu ? "[nvte aotriton]" : "[nvte ck-v";
+  const ScopedFlag log_aotriton("NVTE_LOG_AOTRITON_CONFIG", "1"), log_ck("NVTE_LOG_CK_CONFIG", "1");
+  const std::string backend = device.is_gpu ? " kernel=" : "[nvte ck-v";
   check_contains(logged_by([&] { forward(); }), backend);
   check_contains(logged_by([&] { backward(); }), backend);
 

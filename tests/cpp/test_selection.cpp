@@ -41,6 +41,7 @@ TEST(bad_problems_from_c) {
 }
 
 TEST(flags_are_read_at_every_call) {
+  const ScopedFlag without_v3("NVTE_CK_USES_FWD_V3", "0");
   const NVTEAttnProblem problem = problem_of(device, {});
   for (const std::string name : {"NVTE_FUSED_ATTN", General(device).flag}) {
     for (const char* off : {"0", "False", "OFF"}) {

@@ -30,13 +30,13 @@ def comparison_on(device, dtype, **arguments):
     )
 
 
-def expected_backend(device, flags):
+def expected_backend(device, dtype, flags):
     fused_flag, fused = (
         ("FUSED_ATTN_AOTRITON", "aotriton") if device == "cuda" else ("FUSED_ATTN_CK", "ck-v2")
     )
     if flags["FUSED_ATTN"] and flags[fused_flag]:
         return fused
-    if flags["FLASH_ATTN"]:
+    if flags["FLASH_ATTN"] and (device, dtype) != ("cuda", torch.float32):
         return "flash"
     return "unfused" if flags["UNFUSED_ATTN"] else None
 
@@ -49,7 +49,7 @@ def test_every_setting_of_the_flags(monkeypatch, device, dtype):
     for values in itertools.product((1, 0), repeat=len(FLAGS)):
         flags = dict(zip(FLAGS, values, strict=True))
         set_flags(monkeypatch, **flags)
-        expected = expected_backend(comparison.device.type, flags)
+        expected = expected_backend(comparison.device.type, dtype, flags)
         if expected is None:
             with pytest.raises(ValueError, match="NVTE_UNFUSED_ATTN=1"):
                 comparison.check()
@@ -58,12 +58,13 @@ def test_every_setting_of_the_flags(monkeypatch, device, dtype):
 
 
 @pytest.mark.parametrize(("forward_v3", "backward_v3"), [(1, 1), (1, 0), (0, 1), (0, 0)])
-def test_ck_generations_pair_freely(monkeypatch, forward_v3, backward_v3):
-    Target("ck-v3", "cpu").or_skip()
+def test_fused_backends_pair_freely(monkeypatch, device, forward_v3, backward_v3):
+    Target("ck-v3", device).or_skip()
+    general = Target.general(device).backend
     set_flags(monkeypatch, CK_USES_FWD_V3=forward_v3, CK_USES_BWD_V3=backward_v3)
-    assert comparison_on("cpu", torch.bfloat16).check() == {
-        ("forward", f"ck-v{2 + forward_v3}"),
-        ("backward", f"ck-v{2 + backward_v3}"),
+    assert comparison_on(device, torch.bfloat16).check() == {
+        ("forward", "ck-v3" if forward_v3 else general),
+        ("backward", "ck-v3" if backward_v3 else general),
     }
 
 

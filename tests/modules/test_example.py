@@ -25,7 +25,8 @@ def train(example, *arguments):
     return example.train(example.parse_arguments([*SMALL, *map(str, arguments)]))
 
 
-def test_learns_more_than_byte_frequencies(example, device, capsys):
+def test_learns_more_than_byte_frequencies(example, device, capsys, monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN_CK", str(device == "cpu"))
     losses = train(example, "--steps", 100, "--dropout", 0.05, "--device", device)
     counts = example.read_text(None, 0).bincount()
     entropy = torch.special.entr(counts / counts.sum()).sum().item()

@@ -1,0 +1,60 @@
+target_sources(transformer_engine_rocm PRIVATE
+  backend.cpp image.cpp launch.cpp ${CMAKE_CURRENT_BINARY_DIR}/hopper_images.cpp)
+
+set(absence "")
+if(NOT sm_90 IN_LIST NVTE_GPU_ARCHS)
+  set(absence "not built; build with NVTE_GPU_ARCHS=sm_90")
+else()
+  find_program(NVTE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NVTE_NVCC)
+    execute_process(COMMAND ${NVTE_NVCC} --version OUTPUT_VARIABLE nvcc_banner ERROR_QUIET)
+  endif()
+  if(NOT nvcc_banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.8)
+    set(absence "not built; build with nvcc 12.8 or later on PATH or under CUDA_HOME")
+    message(STATUS "ck-v3 for Hopper: ${absence}")
+  endif()
+endif()
+
+file(GLOB headers CONFIGURE_DEPENDS params.h isa/*.cuh parts/*.cuh kernels/*.cuh)
+set(definitions "")
+set(entries "")
+set(cubins "")
+
+# Compiles kernels/${kernel}.cu, and embeds it in the library.
+function(add_image kernel dtype features qk v consumers streamed_rows own_stages streamed_stages)
+  string(TOLOWER "${kernel}_${features}_${dtype}_d${qk}" name)
+  if(NOT qk EQUAL v)
+    string(APPEND name v${v})
+  endif()
+  list(LENGTH cubins number)
+  set(cubin ${CMAKE_CURRENT_BINARY_DIR}/${name}.cubin)
+  string(COMPARE EQUAL ${dtype} bf16 is_bf16)
+  add_custom_command(
+    OUTPUT ${cubin}
+    COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/compile.cmake -- ${cubin} ${NVTE_NVCC}
+      ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu -I${CMAKE_CURRENT_SOURCE_DIR}
+      -I${PROJECT_SOURCE_DIR}/common -I${PROJECT_SOURCE_DIR}/common/include
+      -DIMAGE_IS_BF16=${is_bf16} -DIMAGE_FEATURES=k${features}
+      -DIMAGE_HEAD_DIM_QK=${qk} -DIMAGE_HEAD_DIM_V=${v} -DIMAGE_CONSUMERS=${consumers}
+      -DIMAGE_STREAMED_ROWS=${streamed_rows} -DIMAGE_OWN_STAGES=${own_stages}
+      -DIMAGE_STREAMED_STAGES=${streamed_stages}
+    DEPENDS kernels/${kernel}.cu compile.cmake ${headers}
+      ${PROJECT_SOURCE_DIR}/common/include/transformer_engine/attention.h
+    COMMENT "Compiling the Hopper image ${name}"
+    VERBATIM)
+  string(APPEND definitions "EMBED(hopper_image_${number}, \"${cubin}\");\n")
+  string(APPEND entries "      {\"hopper_${name}\", \"${kernel}\", \"${dtype}\", k${features}, ${qk}, ${v}, "
+    "${consumers}, ${streamed_rows}, hopper_image_${number}},\n")
+  set(definitions "${definitions}" PARENT_SCOPE)
+  set(entries "${entries}" PARENT_SCOPE)
+  set(cubins ${cubins} ${cubin} PARENT_SCOPE)
+endfunction()
+
+if(NOT absence)
+  include(images.cmake)
+endif()
+configure_file(hopper_images.cpp.in hopper_images.cpp @ONLY)
+add_custom_target(hopper_images DEPENDS ${cubins})
+add_dependencies(transformer_engine_rocm hopper_images)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/hopper_images.cpp
+  TARGET_DIRECTORY transformer_engine_rocm PROPERTIES OBJECT_DEPENDS "${cubins}")

@@ -1,0 +1,118 @@
+// ck-v3 on NVIDIA: which calls the Hopper kernels take.
+#include "core/backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "launch.h"
+#include "runtime/gpu_runtime.h"
+
+namespace te_rocm {
+namespace {
+
+using namespace hopper;
+
+constexpr int64_t kMaxTiles = int64_t{1} << 30;
+
+// The copy engine and the 16-byte stores need whole vectors. A tensor map takes no zero stride, and
+// a RaggedMap counts vectors in 31 bits.
+bool suits_copy_engine(const Problem& problem, const Rows& tensor, const Sequences& side,
+                       int64_t heads) {
+  const auto steps_well = [](int64_t stride, int64_t size) {
+    return size == 1 || (stride > 0 && stride % 8 == 0 && stride * size < int64_t{1} << 33);
+  };
+  return !tensor.data ||
+         (reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
+          steps_well(tensor.row_stride, side.rows) && steps_well(tensor.head_stride, heads) &&
+          steps_well(tensor.batch_stride, side.packed ? 1 : problem.batch));
+}
+
+bool has_fitting_strides(const Problem& p) {
+  return std::ranges::all_of(
+             std::array{&p.q, &p.out, &p.d_out, &p.d_q},
+             [&](const Rows* rows) { return suits_copy_engine(p, *rows, p.queries, p.heads); }) &&
+         std::ranges::all_of(std::array{&p.k, &p.v, &p.d_k, &p.d_v}, [&](const Rows* rows) {
+           return suits_copy_engine(p, *rows, p.keys, p.kv_heads);
+         });
+}
+
+// The kernels divide these by each other.
+bool is_moderate(float factor) { return factor > 1e-12f && factor < 1e12f; }
+
+const Image* image_for(const Call& call) {
+  const Problem& p = call.problem;
+  return find_image(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward", dtype_name(p.dtype),
+                    features_of(p), p.head_dim_qk, p.head_dim_v);
+}
+
+std::vector<std::string> refusals_of(const Call& call) {
+  const Problem& p = call.problem;
+  const std::string& architecture = gpu_runtime()->info(p.device_index).architecture;
+  if (architecture != "sm_90")
+    return {"needs a Hopper GPU (sm_90), and this one is " + architecture};
+  if (images().empty()) return {images_absence()};
+
+  const bool is_backward = call.pass == NVTE_ATTN_BACKWARD;
+  const DropoutRate rate(p.dropout);
+  std::vector<std::string> reasons;
+  const auto refuse_if = [&](bool condition, const char* reason) {
+    if (condition) reasons.emplace_back(reason);
+  };
+  refuse_if(p.dtype == kNVTEFloat32, "takes only fp16 and bf16");
+  refuse_if(has_dense_bias(p), "takes no bias tensor");
+  refuse_if(p.mask.data, "takes no arbitrary mask");
+  refuse_if(p.queries.padding_mask || p.keys.padding_mask,
+            "takes padding as cu_seqlens, not as a mask");
+  refuse_if(p.batch == 0 || p.queries.rows == 0 || p.keys.rows == 0, "takes no empty tensors");
+  refuse_if(!is_moderate(p.scale) || (p.softcap > 0 && !is_moderate(p.softcap)),
+            "needs a positive scale, and a scale and softcap within 1e-12 to 1e12");
+  refuse_if(rate.threshold == DropoutRate::kDraws, "takes no dropout of 1");
+  refuse_if(is_backward && p.deterministic,
+            "sums dQ in any order, and deterministic results were asked for");
+  refuse_if((p.head_dim_qk | p.head_dim_v) % 8 != 0, "needs head sizes that are multiples of 8");
+  refuse_if(reasons.empty() && !has_fitting_strides(p),
+            "needs 16-byte aligned tensors, with strides that are positive multiples of 8 and axes "
+            "that span under 16 GiB");
+  return reasons;
+}
+
+std::string describe_missing_image(const Problem& problem) {
+  std::string features;
+  for (const auto& [bit, name] :
+       {std::pair{kAlibi, "ALiBi"}, {kSoftcap, "softcap"}, {kDropout, "dropout"}}) {
+    if (features_of(problem) & bit)
+      features.append(features.empty() ? " with " : " and ").append(name);
+  }
+  return "has no kernel of this pass for heads of " + std::to_string(problem.head_dim_qk) + "/" +
+         std::to_string(problem.head_dim_v) + features;
+}
+
+class HopperBackend final : public Backend {
+ public:
+  Plan plan(const Call& call) const override {
+    if (auto reasons = refusals_of(call); !reasons.empty()) return {std::move(reasons), {}, 0};
+    const Image* image = image_for(call);
+    if (!image) return {{describe_missing_image(call.problem)}, {}, 0};
+    const Launch launch(call.problem, call.pass, *image, nullptr);
+    if (launch.most_tiles() > kMaxTiles)
+      return {{"takes at most 2^30 tiles; split the batch"}, {}, 0};
+    return {{}, image->name, launch.workspace_bytes()};
+  }
+
+  void launch(const Call& call, void* workspace, void* stream) const override {
+    Launch(call.problem, call.pass, *image_for(call), workspace).run(stream);
+  }
+
+  void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {
+    launch_dropout_mask(call.problem, keep, stream);
+  }
+};
+
+}  // namespace
+
+const Backend& ck_v3_hopper_backend() {
+  static const HopperBackend backend;
+  return backend;
+}
+
+}  // namespace te_rocm

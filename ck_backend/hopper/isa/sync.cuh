@@ -1,0 +1,170 @@
+// Barriers and asynchronous copies.
+#pragma once
+
+#include <cstdint>
+
+#include "params.h"
+
+namespace te_rocm::hopper {
+
+inline constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
+
+__device__ inline int lane() { return threadIdx.x % 32; }
+
+// True in one lane of the warp, in a way that lets the compiler keep to uniform registers.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <typename Layout>
+__device__ Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= kSharedBytes);
+  extern __shared__ __align__(1024) char bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
+
+// Makes this thread's stores to shared memory visible to the copy engine and the matrix units.
+__device__ inline void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int kRegisters>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive_for_warp() {
+    __syncwarp();
+    if (lane() == 0) arrive();
+  }
+
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Until phase number `phase` has completed.
+  __device__ void wait(uint32_t phase) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(phase % 2)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// A ring of buffers between the loading warp and the consumer warps. Both count the loads that
+// have gone through it.
+template <typename Buffer, int kStages>
+struct Channel {
+  struct Signals {
+    Barrier filled[kStages], emptied[kStages];
+
+    __device__ void init(int consumer_warps) {
+      for (int stage = 0; stage < kStages; ++stage) {
+        filled[stage].init(1);
+        emptied[stage].init(consumer_warps);
+      }
+    }
+  };
+
+  using Buffers = Buffer[kStages];
+
+  Buffers& buffers;
+  Signals& signals;
+
+  __device__ Buffer& operator[](uint32_t load) const { return buffers[load % kStages]; }
+
+  // Once the buffer is free, one lane calls copy(buffer, barrier) to start `bytes` of copies.
+  template <typename Copy>
+  __device__ void fill(uint32_t load, uint32_t bytes, Copy copy) const {
+    signals.emptied[load % kStages].wait(load / kStages + 1);
+    if (is_elected()) {
+      signals.filled[load % kStages].arrive_expecting(bytes);
+      copy(buffers[load % kStages], signals.filled[load % kStages]);
+    }
+  }
+
+  // Wakes the consumers with nothing.
+  __device__ void close(uint32_t load) const {
+    fill(load, 0, [](Buffer&, Barrier&) {});
+  }
+
+  __device__ void wait(uint32_t load) const { signals.filled[load % kStages].wait(load / kStages); }
+  __device__ void release(uint32_t load) const {
+    signals.emptied[load % kStages].arrive_for_warp();
+  }
+};
+
+// Consumer warpgroups take turns at starting their products, so that one's softmax runs while
+// another's products do.
+template <int kWarpgroups>
+class Turns {
+ public:
+  __device__ explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == kWarpgroups - 1) pass();
+  }
+
+  __device__ void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+  __device__ void pass() const {
+    const int next = consumer_ == kWarpgroups - 1 ? 0 : consumer_ + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+ private:
+  int consumer_;
+};
+
+__device__ inline void copy_bytes(void* target, const void* source, uint32_t bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+__device__ inline void copy_box(void* target, const TensorMap& map, const int (&corner)[5],
+                                Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]),
+      "r"(done.address())
+      : "memory");
+}
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,93 @@
+// The warpgroup matrix instruction, for the image's element type: sums[64, N] += a[64, 16] b[16,
+// N].
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+namespace te_rocm::hopper {
+
+#if IMAGE_IS_BF16
+#define WGMMA_TYPES ".f32.bf16.bf16 "
+#else
+#define WGMMA_TYPES ".f32.f16.f16 "
+#endif
+
+// Two elements, rounded to nearest.
+__device__ inline uint32_t pack(float low, float high) {
+#if IMAGE_IS_BF16
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+#else
+  const __half2 pair = __floats2half2_rn(low, high);
+#endif
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__device__ inline float2 unpack(uint32_t pair) {
+#if IMAGE_IS_BF16
+  return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(pair));
+#else
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+#endif
+}
+
+// Inline assembly cannot loop over its operands, so they are spelt out for each N.
+#define SUMS_8(n)                                                                            \
+  "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]), "+f"(sums[n + 4]), \
+      "+f"(sums[n + 5]), "+f"(sums[n + 6]), "+f"(sums[n + 7])
+#define SUMS_N64 SUMS_8(0), SUMS_8(8), SUMS_8(16), SUMS_8(24)
+#define SUMS_N80 SUMS_N64, SUMS_8(32)
+#define SUMS_N128 SUMS_N80, SUMS_8(40), SUMS_8(48), SUMS_8(56)
+#define NAMES_N64                                                          \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19," \
+  "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_N80 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_N128                                                   \
+  NAMES_N80                                                          \
+  ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55" \
+  ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(N, operands) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16" WGMMA_TYPES "{" NAMES_N##N "}, " operands ";"
+
+// Both operands are descriptors of shared memory. With kTransposed, their summed axis runs down
+// the rows of their tiles rather than along them.
+template <int N, bool kAccumulate, bool kTransposed>
+__device__ void wgmma_shared(float* sums, uint64_t a, uint64_t b) {
+#define INPUTS "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
+  if constexpr (N == 64) {
+    asm volatile(WGMMA(64, "%32, %33, %34, 1, 1, %35, %35") : SUMS_N64 : INPUTS);
+  } else if constexpr (N == 80) {
+    asm volatile(WGMMA(80, "%40, %41, %42, 1, 1, %43, %43") : SUMS_N80 : INPUTS);
+  } else {
+    static_assert(N == 128);
+    asm volatile(WGMMA(128, "%64, %65, %66, 1, 1, %67, %67") : SUMS_N128 : INPUTS);
+  }
+#undef INPUTS
+}
+
+// `a` is four registers, and b's summed axis runs down its rows.
+template <int N>
+__device__ void wgmma_registers(float* sums, const uint32_t* a, uint64_t b) {
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+  if constexpr (N == 64) {
+    asm volatile(WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, 1") : SUMS_N64 : INPUTS);
+  } else {
+    static_assert(N == 128);
+    asm volatile(WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, 1") : SUMS_N128 : INPUTS);
+  }
+#undef INPUTS
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kStillRunning>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
+
+}  // namespace te_rocm::hopper

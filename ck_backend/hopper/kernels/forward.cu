@@ -1,0 +1,218 @@
+// The forward pass. Each warpgroup owns 64 queries.
+//
+// A step starts the scores of one key tile together with the weighted sum of the one before, and
+// runs the softmax under that sum. The steps run on from one query tile into the next.
+#include "kernels/image.cuh"
+#include "parts/dropout.cuh"
+#include "parts/output.cuh"
+#include "parts/roles.cuh"
+#include "parts/softmax.cuh"
+#include "parts/visibility.cuh"
+
+namespace te_rocm::hopper {
+namespace {
+
+using QueryTile = SharedTile<kOwnRows, kHeadDimQK>;
+using KeyTile = SharedTile<kStreamedRows, kHeadDimQK>;
+using ValueTile = SharedTile<kStreamedRows, kHeadDimV>;
+using Staging = SharedTile<kOwnRows, kPanelChannels>;
+
+// Values are held for a step longer than keys, so they get whatever room is left.
+constexpr int kValueStages = (kSharedBytes - 1024 - sizeof(Staging) -
+                              kOwnStages * sizeof(QueryTile) - kStreamedStages * sizeof(KeyTile)) /
+                             sizeof(ValueTile);
+
+using QueryChannel = Channel<QueryTile, kOwnStages>;
+using KeyChannel = Channel<KeyTile, kStreamedStages>;
+using ValueChannel = Channel < ValueTile, kValueStages<4 ? kValueStages : 4>;
+
+struct Shared {
+  QueryChannel::Buffers q_tiles;
+  KeyChannel::Buffers k_tiles;
+  ValueChannel::Buffers v_tiles;
+  Staging staging;
+  QueryChannel::Signals q_signals;
+  KeyChannel::Signals k_signals;
+  ValueChannel::Signals v_signals;
+  WorkQueue work;
+
+  __device__ void init() {
+    q_signals.init(kConsumerWarps);
+    k_signals.init(kConsumerWarps);
+    v_signals.init(kConsumerWarps);
+    work.init();
+  }
+
+  __device__ QueryChannel q() { return {q_tiles, q_signals}; }
+  __device__ KeyChannel k() { return {k_tiles, k_signals}; }
+  __device__ ValueChannel v() { return {v_tiles, v_signals}; }
+};
+
+__device__ void load_tiles(const Params& p, Shared& shared) {
+  for (uint32_t tile = 0, step = 0;; ++tile) {
+    const Work& work = shared.work.await(tile);
+    if (work.is_last) return shared.q().close(tile);
+    shared.q().fill(tile, sizeof(QueryTile), [&](QueryTile& q, Barrier& filled) {
+      q.load(p.q, work.tile.queries, work.batch, work.head, work.tile.start, filled);
+    });
+
+    const int kv_head = work.head / p.heads_per_kv;
+    int start = work.band.begin;
+    for (int left = work.steps; left > 0; --left, ++step, start += kStreamedRows) {
+      shared.work.announce(left, left == work.steps);
+      shared.k().fill(step, sizeof(KeyTile), [&](KeyTile& k, Barrier& filled) {
+        k.load(p.k, work.tile.keys, work.batch, kv_head, start, filled);
+      });
+      shared.v().fill(step, sizeof(ValueTile), [&](ValueTile& v, Barrier& filled) {
+        v.load(p.v, work.tile.keys, work.batch, kv_head, start, filled);
+      });
+    }
+  }
+}
+
+class Consumer {
+ public:
+  __device__ Consumer(const Params& p, Shared& shared, int consumer)
+      : p_(p), shared_(shared), consumer_(consumer), turns_(consumer) {}
+
+  __device__ void run() {
+    if (!open_tile()) return;
+    start_products<false>();
+    weigh<false>();
+    weights_.round_from(scores_);
+    out_.clear();
+    while (true) {
+      while (start_ < end_) {
+        start_products<true>();
+        weigh<true>();
+        finish_sum(step_ - 2);
+        softmax_.rescale(out_);
+        weights_.round_from(scores_);
+      }
+      const OnlineSoftmax closed = softmax_;
+      ++tile_;
+      if (!open_tile()) break;
+      softmax_ = {};
+      start_products<true>();
+      weigh<true>();
+      finish_sum(step_ - 2);
+      weights_.round_from(scores_);
+      write_tile(closed);
+      out_.clear();
+    }
+    start_sum();
+    finish_sum(step_ - 1);
+    write_tile(softmax_);
+  }
+
+ private:
+  __device__ const Work& work() const { return shared_.work[tile_]; }
+
+  __device__ bool open_tile() {
+    shared_.q().wait(tile_);
+    if (work().is_last) return false;
+    start_ = work().band.begin;
+    end_ = work().band.end;
+    visibility_ = {work(), consumer_};
+    if constexpr (kFeatures & kAlibi) slope_ = alibi_slope(p_, work().batch, work().head);
+    return true;
+  }
+
+  __device__ void start_sum() {
+    start_weighted_sum(out_, weights_, shared_.v()[step_ - 1].corner());
+  }
+
+  __device__ void finish_sum(uint32_t step) {
+    finish<0>(out_, weights_);
+    shared_.v().release(step);
+  }
+
+  template <bool kWithSum>
+  __device__ void start_products() {
+    shared_.k().wait(step_);
+    turns_.wait();
+    start_row_products<kHeadDimQK>(scores_, shared_.q()[tile_].corner(consumer_ * kWarpgroupRows),
+                                   shared_.k()[step_].corner());
+    if constexpr (kWithSum) start_sum();
+    turns_.pass();
+  }
+
+  template <bool kWithSum>
+  __device__ void weigh() {
+    finish<kWithSum>(scores_);
+    shared_.k().release(step_);
+    if (start_ + kStreamedRows >= end_) shared_.q().release(tile_);
+
+    if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
+    if constexpr (kFeatures & kAlibi)
+      apply_alibi<false>(p_, scores_, work(), slope_, consumer_, start_);
+    visibility_.apply(scores_, work(), consumer_, start_);
+    softmax_.take_in(scores_, p_.unit);
+    if constexpr (kFeatures & kDropout) {
+      dropout_.for_each<kStreamedRows, false>(work().batch * p_.heads + work().head,
+                                              work().tile.start + consumer_ * kWarpgroupRows,
+                                              start_, [&](int half, int column, bool is_kept) {
+                                                if (!is_kept) scores_.at(half, column) = 0;
+                                              });
+    }
+    // This wait is a loop, which also stops the assembler from finishing the sum before the
+    // softmax.
+    scores_.pin();
+    shared_.v().wait(step_);
+    start_ += kStreamedRows;
+    ++step_;
+  }
+
+  // Of the tile before the open one.
+  __device__ void write_tile(const OnlineSoftmax& softmax) {
+    const Work& work = shared_.work[tile_ - 1];
+    const Span& span = work.tile.queries;
+    const int first_row = work.tile.start + consumer_ * kWarpgroupRows;
+    const float sink = p_.sinks ? p_.sinks[work.head] : p_.fixed_sink;
+    const RowResult results[2] = {softmax.finish(0, p_.unit, sink),
+                                  softmax.finish(1, p_.unit, sink)};
+    const float factors[2] = {results[0].normaliser * p_.dropout_rescale,
+                              results[1].normaliser * p_.dropout_rescale};
+
+    // Of the four threads that share two rows, one writes each row's statistics.
+    const bool is_second = lane() % 2;
+    const int row = first_row + fragment_row(is_second);
+    const auto write = [&](const NVTEAttnRows& column, float first, float second) {
+      if (column.data)
+        *row_address<float>(column, work.batch, work.head, span.origin + row) =
+            is_second ? second : first;
+    };
+    if (row < span.extent && lane() % 4 < 2) {
+      write(p_.lse, results[0].lse, results[1].lse);
+      write(p_.lse_residual, results[0].residual, results[1].residual);
+      write(p_.row_max, softmax.peak[0] * p_.unit, softmax.peak[1] * p_.unit);
+    }
+    write_rows(out_, factors, {p_.out, span, work.batch, work.head, first_row, 0, p_.head_dim_v},
+               shared_.staging, consumer_);
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const int consumer_;
+  const Turns<kConsumers> turns_;
+  const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
+  uint32_t tile_ = 0, step_ = 0;
+  int start_, end_;  // the keys of this tile that are still to come
+  float slope_;
+  Visibility<kStreamedRows, false> visibility_;
+  OnlineSoftmax softmax_;
+  Fragment<kStreamedRows> scores_;
+  PackedFragment<kStreamedRows> weights_;
+  Fragment<kHeadDimV> out_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention(const __grid_constant__ Params p) {
+  play_roles<Shared>(
+      p, [&](Shared& shared) { load_tiles(p, shared); },
+      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
+}
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,22 @@
+// The constants of the image being compiled, from its line in CMakeLists.txt.
+#pragma once
+
+#include "params.h"
+
+namespace te_rocm::hopper {
+
+inline constexpr int kHeadDimQK = IMAGE_HEAD_DIM_QK;
+inline constexpr int kHeadDimV = IMAGE_HEAD_DIM_V;
+inline constexpr uint32_t kFeatures = IMAGE_FEATURES;
+inline constexpr int kConsumers = IMAGE_CONSUMERS;  // warpgroups
+inline constexpr int kOwnRows = kConsumers * kWarpgroupRows;
+inline constexpr int kStreamedRows = IMAGE_STREAMED_ROWS;
+inline constexpr int kOwnStages = IMAGE_OWN_STAGES;
+inline constexpr int kStreamedStages = IMAGE_STREAMED_STAGES;
+
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroupThreads / 32;
+inline constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+inline constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+
+}  // namespace te_rocm::hopper

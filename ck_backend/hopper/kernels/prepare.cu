@@ -1,0 +1,79 @@
+// Runs before a pass: clears what it adds to, and lists the tiles of sequences with their own
+// lengths.
+#include "parts/schedule.cuh"
+
+namespace te_rocm::hopper {
+namespace {
+
+constexpr int kBuckets = 128;
+constexpr int kQueryPassBlock = 1;
+
+// Everything is clamped, so that bad offsets cannot send a kernel outside its tensors.
+__device__ Span span_of(const Side& side, int entry, int batch) {
+  const auto clamp = [](int value, int limit) { return min(max(value, 0), limit); };
+  Span span{0, entry > 0 ? side.rows : 0, 0};
+  if (side.starts) {
+    span.origin = entry > 0 ? clamp(side.starts[entry - 1], side.rows) : 0;
+    const int following = entry < batch ? clamp(side.starts[entry], side.rows) : side.rows;
+    span.extent = max(following - span.origin, 0);
+  }
+  if (entry == 0) return span;
+  const uint32_t* const totals = reinterpret_cast<const uint32_t*>(side.cu_seqlens);
+  span.length = totals ? clamp(totals[entry] - totals[entry - 1], span.extent) : span.extent;
+  return span;
+}
+
+// Four buckets to each doubling of the rows that a tile visits, the longest first.
+__device__ int bucket_of(const Params& p, const Schedule& schedule, const Tile& tile) {
+  const Band band = band_of(p, tile, schedule.tile_rows, schedule.of_keys);
+  return kBuckets - 1 - (__float_as_int(band.end - band.begin + 1) - __float_as_int(1) >> 21);
+}
+
+template <typename Visit>
+__device__ void for_each_tile(const Params& p, const Schedule& schedule, Visit visit) {
+  for (int entry = threadIdx.x; entry <= p.batch; entry += kPrepareThreads) {
+    Tile tile{entry, 0, span_of(p.queries, entry, p.batch), span_of(p.keys, entry, p.batch)};
+    int extent = (schedule.of_keys ? tile.keys : tile.queries).extent;
+    // Keys without queries still take one step in the backward, which reads a tile's statistics.
+    if (blockIdx.x == kQueryPassBlock && p.queries.starts) extent = max(extent, 1);
+    for (; tile.start < extent; tile.start += schedule.tile_rows)
+      visit(tile, bucket_of(p, schedule, tile));
+  }
+}
+
+// A counting sort. Only overlapping sequences, which are bad input, can overfill the list.
+__device__ void list_tiles(const Params& p, const Schedule& schedule) {
+  __shared__ uint32_t places[kBuckets];
+  const uint32_t capacity = schedule.capacity;
+  if (threadIdx.x < kBuckets) places[threadIdx.x] = 0;
+  __syncthreads();
+  for_each_tile(p, schedule, [&](const Tile&, int bucket) { atomicAdd(&places[bucket], 1); });
+  __syncthreads();
+  uint32_t before = 0;
+  if (threadIdx.x <= kBuckets) {
+    for (int bucket = 0; bucket < threadIdx.x; ++bucket) before += places[bucket];
+  }
+  __syncthreads();
+  if (threadIdx.x < kBuckets) places[threadIdx.x] = before;
+  if (threadIdx.x == kBuckets) *schedule.list_size = min(before, capacity);
+  __syncthreads();
+  for_each_tile(p, schedule, [&](const Tile& tile, int bucket) {
+    const uint32_t place = atomicAdd(&places[bucket], 1);
+    if (place < capacity) schedule.list[place] = tile;
+  });
+}
+
+}  // namespace
+
+// Block 0 serves the main kernel, and block 1, in the backward, the passes over the queries.
+extern "C" __global__ void __launch_bounds__(kPrepareThreads)
+    prepare(const __grid_constant__ Params p) {
+  const Schedule& schedule = blockIdx.x == kQueryPassBlock ? p.query_tiles : p.schedule;
+  if (schedule.list) list_tiles(p, schedule);
+  if (blockIdx.x == kQueryPassBlock) return;
+  if (threadIdx.x == 0 && p.claimed_tiles) *p.claimed_tiles = 0;
+  for (int head = threadIdx.x; p.d_sinks && head < p.heads; head += kPrepareThreads)
+    p.d_sinks[head] = 0;
+}
+
+}  // namespace te_rocm::hopper

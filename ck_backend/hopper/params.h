@@ -1,0 +1,95 @@
+// What the host tells the Hopper kernels. Both compilers read this file.
+#pragma once
+
+#include <cstdint>
+
+#include <transformer_engine/attention.h>
+
+#include "runtime/tensor_map.h"
+
+namespace te_rocm::hopper {
+
+// Compiled into an image, never switched at run time.
+enum Feature : uint32_t { kPlain = 0, kAlibi = 1, kSoftcap = 2, kDropout = 4 };
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;  // of one matrix instruction
+inline constexpr int kPanelChannels = 64;  // one swizzled row of 128 bytes
+inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kPrepareThreads = 1024;
+
+// The rows that a sequence owns in a tensor: `length` tokens, then padding or a gap.
+struct Span {
+  int32_t origin, extent, length;
+};
+
+// A tile of queries or of keys. Entry n + 1 is sequence n; entry 0 is an empty one that owns any
+// rows before the first packed sequence.
+struct alignas(16) Tile {
+  int32_t entry, start;
+  Span queries, keys;
+};
+
+struct Side {
+  const int32_t* cu_seqlens;
+  const int32_t* starts;  // null on a dense side
+  int32_t rows;
+};
+
+// The order in which tiles of one side are handed out.
+struct Schedule {
+  // With sequences of their own lengths, the tiles of the whole batch, longest first. Otherwise
+  // null, and each batch entry has `tiles` of them.
+  Tile* list;
+  int32_t* list_size;
+  int32_t tiles, capacity;
+  int32_t heads, heads_per_wave;
+  int32_t tile_rows;
+  bool of_keys;
+};
+
+// A tensor map whose bounds check ends wherever a sequence does, so that padding, NaN included, is
+// never read and arrives as zeros. Its axes are channel, row, head, end and rewind. `end` is the
+// offset of the sequence's end, in 16-byte vectors, and `row` counts up to kRows at that end.
+// `rewind` takes those kRows rows off again, by overflowing 64 bits. Moving the base address back
+// instead would fault, because the copy engine touches the base for what is out of bounds.
+struct RaggedMap {
+  static constexpr int32_t kRows = 1 << 30;
+  TensorMap map;
+  int32_t batch_vectors, row_vectors;
+};
+
+struct Params {
+  RaggedMap q, k, v, d_out;
+  NVTEAttnRows out, d_out_rows, d_q, d_k, d_v;
+  NVTEAttnRows lse, lse_residual, row_max, d_lse;
+  Side queries, keys;
+  Schedule schedule;       // of the main kernel
+  Schedule query_tiles;    // of the backward's first and last step
+  int32_t* claimed_tiles;  // null when there is a block for every tile
+
+  // For each query tile of the backward, as [head, slot].
+  float* statistics;
+  float* d_q_sums;
+  int32_t slots;
+
+  const float* alibi_slopes;
+  int64_t alibi_slopes_batch_stride;
+  const float* sinks;
+  float* d_sinks;
+  const int64_t* rng_state;
+
+  int32_t batch, heads, heads_per_kv, head_dim_qk, head_dim_v;
+  int32_t window_left, window_right;
+  bool bottom_right;
+  float scale;
+  float unit;  // what a score is multiplied by in the exponent: the softcap, or else the scale
+  float fixed_sink;
+  uint32_t dropout_threshold;
+  float dropout_rescale;
+};
+
+// The size of Statistics in parts/query_record.cuh.
+constexpr int statistics_floats(int queries) { return 4 * queries + 4; }
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,65 @@
+// The native dropout mask. One Philox call covers what a thread holds of 16 queries by 16 keys.
+#pragma once
+
+#include "parts/tiles.cuh"
+
+namespace te_rocm::hopper {
+
+class Dropout {
+ public:
+  __device__ Dropout(const Params& p, bool is_on) : threshold_(p.dropout_threshold << 16) {
+    if (!is_on) return;
+    const uint64_t seed = p.rng_state[0], offset = p.rng_state[1];
+    key_ = {static_cast<uint32_t>(seed), static_cast<uint32_t>((seed ^ offset) >> 32)};
+    call_ = static_cast<uint32_t>(offset);
+  }
+
+  // Calls visit(half, column, is_kept) for a fragment whose corner is at multiples of 16.
+  template <int kColumns, bool kKeysOnRows, typename Visit>
+  __device__ void for_each(uint32_t batch_and_head, int first_row, int first_column,
+                           Visit visit) const {
+    const uint32_t row_block = first_row / 16 + threadIdx.x % kWarpgroupThreads / 32;
+#pragma unroll
+    for (int block = 0; block < kColumns / 16; ++block) {
+      const uint32_t column_block = first_column / 16 + block;
+      const uint4 drawn =
+          philox({call_, batch_and_head, (kKeysOnRows ? column_block : row_block) * 8 + lane() / 4,
+                  (kKeysOnRows ? row_block : column_block) * 4 + lane() % 4});
+      const uint32_t words[2][2] = {{drawn.x, drawn.y},
+                                    {drawn.z, drawn.w}};  // [key half][query half]
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const int half = quarter % 2, column_half = quarter / 2;
+        const uint32_t pair =
+            kKeysOnRows ? transposed(words[half][column_half]) : words[column_half][half];
+        visit(half, 16 * block + 8 * column_half, pair << 16 >= threshold_);
+        visit(half, 16 * block + 8 * column_half + 1, pair >= threshold_);
+      }
+    }
+  }
+
+ private:
+  __device__ uint4 philox(uint4 counter) const {
+#pragma unroll
+    for (uint32_t round = 0; round < 7; ++round) {
+      const uint64_t first = uint64_t{0xD2511F53} * counter.x,
+                     second = uint64_t{0xCD9E8D57} * counter.z;
+      counter = {static_cast<uint32_t>(second >> 32) ^ counter.y ^ (key_.x + round * 0x9E3779B9),
+                 static_cast<uint32_t>(second),
+                 static_cast<uint32_t>(first >> 32) ^ counter.w ^ (key_.y + round * 0xBB67AE85),
+                 static_cast<uint32_t>(first)};
+    }
+    return counter;
+  }
+
+  // Of the 8 x 8 draws that a warp holds.
+  __device__ static uint32_t transposed(uint32_t pair) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+  }
+
+  uint2 key_;
+  uint32_t call_, threshold_;
+};
+
+}  // namespace te_rocm::hopper

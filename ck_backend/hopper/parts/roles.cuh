@@ -1,0 +1,74 @@
+// A block's three roles: one thread schedules, one warp loads, and warpgroups compute.
+#pragma once
+
+#include "isa/sync.cuh"
+#include "kernels/image.cuh"
+#include "parts/schedule.cuh"
+
+namespace te_rocm::hopper {
+
+// Blocks are persistent. Each starts on the tile of its own index, and then claims the next free
+// one.
+class WorkQueue {
+ public:
+  __device__ void init() {
+    described_.init(1);
+    wanted_.init(1);
+  }
+
+  __device__ void schedule(const Params& p) {
+    int index = blockIdx.x;
+    for (uint32_t tile = 0;; ++tile) {
+      const Work& work = slots_[tile % kSlots] = work_at(p, p.schedule, index, kStreamedRows);
+      described_.arrive();
+      if (work.is_last) return;
+      wanted_.wait(tile);
+      index = gridDim.x + (p.claimed_tiles ? atomicAdd(p.claimed_tiles, 1) : 0);
+    }
+  }
+
+  // For the loader. Consumers learn of a tile from the arrival of its own operands.
+  __device__ const Work& await(uint32_t tile) {
+    described_.wait(tile);
+    return (*this)[tile];
+  }
+
+  // The loader calls this at each step. A claim comes late, for balance, but in time to hide its
+  // round trip.
+  __device__ void announce(int steps_left, bool is_first_step) {
+    constexpr int kLeadSteps = 3;
+    if (steps_left == kLeadSteps || (is_first_step && steps_left < kLeadSteps))
+      wanted_.arrive_for_warp();
+  }
+
+  __device__ const Work& operator[](uint32_t tile) const { return slots_[tile % kSlots]; }
+
+ private:
+  // Consumers may still be writing out a tile while the fourth after it is described.
+  static constexpr int kSlots = 8;
+
+  Work slots_[kSlots];
+  Barrier described_, wanted_;
+};
+
+template <typename Shared, typename Load, typename Compute>
+__device__ void play_roles(const Params& p, Load load, Compute compute) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.init();
+    publish_to_async_units();
+  }
+  __syncthreads();
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // The shuffle makes it uniform.
+  const int warpgroup = warp / (kWarpgroupThreads / 32);
+  if (warpgroup == 0) {
+    give_up_registers<kProducerRegisters>();
+    if (warp == 0) load(shared);
+    if (threadIdx.x == 32) shared.work.schedule(p);
+  } else {
+    take_registers<kConsumerRegisters>();
+    compute(shared, warpgroup - 1);
+  }
+}
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,65 @@
+// The online softmax over a thread's two rows.
+#pragma once
+
+#include "parts/scores.cuh"
+
+namespace te_rocm::hopper {
+
+struct RowResult {
+  float normaliser, lse, residual;
+};
+
+struct OnlineSoftmax {
+  float peak[2] = {-INFINITY, -INFINITY};
+  float total[2] = {0, 0};  // over this thread's columns only
+  float decay[2];           // for the weights before the last tile
+
+  // Turns scores into unnormalised weights.
+  template <int kColumns>
+  __device__ void take_in(Fragment<kColumns>& scores, float unit) {
+    const float exponent_unit = unit * kLog2E;
+    const float earlier[2] = {peak[0], peak[1]};
+    scores.for_each([&](float& score, int half, int) { peak[half] = fmaxf(peak[half], score); });
+    float reference[2], offset[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      peak[half] = fmaxf(peak[half], __shfl_xor_sync(kWholeWarp, peak[half], 1));
+      peak[half] = fmaxf(peak[half], __shfl_xor_sync(kWholeWarp, peak[half], 2));
+      reference[half] = peak[half] == -INFINITY ? 0 : peak[half];
+      decay[half] = fast_exp2((earlier[half] - reference[half]) * exponent_unit);
+      total[half] *= decay[half];
+      offset[half] = reference[half] * exponent_unit;
+    }
+    if (__any_sync(kWholeWarp, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargeExponent)) {
+      scores.for_each([&](float& score, int half, int) { score -= reference[half]; });
+      offset[0] = offset[1] = 0;
+    }
+    scores.for_each([&](float& score, int half, int) {
+      score = fast_exp2(fmaf(score, exponent_unit, -offset[half]));
+      total[half] += score;
+    });
+  }
+
+  template <int kChannels>
+  __device__ void rescale(Fragment<kChannels>& sums) const {
+    sums.for_each([&](float& sum, int half, int) { sum *= decay[half]; });
+  }
+
+  __device__ RowResult finish(int half, float unit, float sink) const {
+    float sum = total[half] + __shfl_xor_sync(kWholeWarp, total[half], 1);
+    sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+    const float lead = peak[half] == -INFINITY ? -INFINITY : fmaf(peak[half], unit, -sink);
+    const bool keys_lead = lead >= 0;
+    const float trailing = fast_exp2(-fabsf(lead) * kLog2E);
+    const float key_share = keys_lead ? 1 : trailing;
+    sum = fmaf(sum, key_share, keys_lead ? trailing : 1);
+
+    const float top = keys_lead ? peak[half] : sink, top_unit = keys_lead ? unit : 1;
+    const float log_sum = __logf(sum);
+    const float lse = fmaf(top, top_unit, log_sum);
+    return {__fdividef(key_share, sum), lse,
+            lse == -INFINITY ? 0 : fmaf(top, top_unit, -lse) + log_sum};
+  }
+};
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,179 @@
+// Tiles in shared memory and in a warpgroup's registers, and the products between them.
+#pragma once
+
+#include "isa/sync.cuh"
+#include "isa/wgmma.cuh"
+
+namespace te_rocm::hopper {
+
+// A thread holds two rows of its warpgroup's 64, eight apart, and two adjacent columns in each 8.
+__device__ inline int fragment_row(int half) {
+  return threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 4 + 8 * half;
+}
+__device__ inline int fragment_first_column() { return lane() % 4 * 2; }
+
+// [64, kColumns] floats across a warpgroup.
+template <int kColumns>
+struct alignas(16) Fragment {
+  static constexpr int kSize = kColumns / 2;
+  float values[kSize];
+
+  // Calls visit(value, half, column), the column counted from fragment_first_column().
+  template <typename Visit>
+  __device__ void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) visit(values[i], i / 2 % 2, i / 4 * 8 + i % 2);
+  }
+
+  __device__ float& at(int half, int column) {
+    return values[column / 8 * 4 + half * 2 + column % 2];
+  }
+
+  __device__ void clear() {
+    for_each([](float& value, int, int) { value = 0; });
+  }
+
+  // Keeps the compiler from moving uses of the values across the start or the end of a product.
+  __device__ void pin() {
+    for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+  }
+};
+
+// The same in the element type, as the left operand of a product.
+template <int kColumns>
+struct PackedFragment {
+  uint32_t pairs[kColumns / 4];
+
+  __device__ void round_from(const Fragment<kColumns>& source) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i)
+      pairs[i] = pack(source.values[2 * i], source.values[2 * i + 1]);
+  }
+
+  __device__ void pin() {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(pairs[i])::"memory");
+  }
+};
+
+// [kRows, kChannels] elements, as panels of 64 channels whose 16-byte chunks are swizzled.
+template <int kRows, int kChannels>
+struct alignas(1024) SharedTile {
+  static constexpr int kRowBytes = 2 * kPanelChannels;
+  static constexpr int kPanels = kChannels / kPanelChannels;
+  char panels[kPanels][kRows * kRowBytes];
+
+  // Rows past the sequence's end arrive as zeros.
+  __device__ void load(const RaggedMap& from, const Span& span, int batch, int head, int start,
+                       Barrier& done) {
+    const int row = RaggedMap::kRows - span.length + start;
+    const int end = batch * from.batch_vectors + (span.origin + span.length) * from.row_vectors;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      copy_box(panels[panel], from.map, {panel * kPanelChannels, row, head, end, RaggedMap::kRows},
+               done);
+    }
+  }
+
+  // The warpgroup's rows start at `first_row`.
+  template <int kColumns>
+  __device__ void store(const PackedFragment<kColumns>& fragment, int first_row) {
+    const int row = first_row + threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() % 16;
+    const uint32_t first_chunk =
+        shared_address(this) + row * kRowBytes + ((lane() / 16) ^ (row % 8)) * 16;
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      const uint32_t* pairs = fragment.pairs + 4 * step;
+      const uint32_t address = (first_chunk ^ (step % 4 * 32)) + step / 4 * sizeof(panels[0]);
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+          : "memory");
+    }
+  }
+
+  // Eight channels of the first panel.
+  __device__ uint4 chunk(int row, int index) const {
+    return *reinterpret_cast<const uint4*>(panels[0] + row * kRowBytes + (index ^ (row % 8)) * 16);
+  }
+
+  // What the matrix instruction takes to find a corner of the tile.
+  struct Corner {
+    uint32_t low_word;
+
+    __device__ uint64_t descriptor(int row, int channel) const {
+      constexpr uint64_t kSwizzle128 = uint64_t{1} << 62,
+                         kEightRows = uint64_t{8 * kRowBytes / 16} << 32;
+      return kSwizzle128 | kEightRows | (low_word + offset(row, channel) / 16);
+    }
+  };
+
+  __device__ Corner corner(int row = 0, int channel = 0) const {
+    constexpr uint32_t kPanelStride = sizeof(panels[0]) / 16 << 16;
+    return {kPanelStride + (shared_address(this) % (1 << 18) + offset(row, channel)) / 16};
+  }
+
+ private:
+  __device__ static uint32_t offset(uint32_t row, uint32_t channel) {
+    return channel / kPanelChannels * kRows * kRowBytes + row * kRowBytes +
+           channel % kPanelChannels * 2;
+  }
+};
+
+template <int kBegin, int kEnd, int kStep, typename Body>
+__device__ void unrolled(Body body) {
+  if constexpr (kBegin < kEnd) {
+    body.template operator()<kBegin>();
+    unrolled<kBegin + kStep, kEnd, kStep>(body);
+  }
+}
+
+// Each start_* begins one group of products. They end in order, at finish().
+
+// result = left right^T, over kChannels
+template <int kChannels, int kColumns, typename Left, typename Right>
+__device__ void start_row_products(Fragment<kColumns>& result, Left left, Right right) {
+  wgmma_begin();
+  unrolled<0, kChannels, 16>([&]<int kChannel>() {
+    wgmma_shared<kColumns, (kChannel > 0), false>(result.values, left.descriptor(0, kChannel),
+                                                  right.descriptor(0, kChannel));
+  });
+  wgmma_commit();
+}
+
+// result = left^T right, over kRows
+template <int kRows, int kColumns, typename Left, typename Right>
+__device__ void start_column_products(Fragment<kColumns>& result, Left left, Right right) {
+  wgmma_begin();
+  unrolled<0, kRows, 16>([&]<int kRow>() {
+    wgmma_shared<kColumns, (kRow > 0), true>(result.values, left.descriptor(kRow, 0),
+                                             right.descriptor(kRow, 0));
+  });
+  wgmma_commit();
+}
+
+// sums += weights rows
+template <int kRows, int kChannels, typename Rows>
+__device__ void start_weighted_sum(Fragment<kChannels>& sums, PackedFragment<kRows>& weights,
+                                   Rows rows) {
+  constexpr int kWidth = kChannels % 128 == 0 ? 128 : 64;
+  sums.pin();
+  weights.pin();
+  wgmma_begin();
+  unrolled<0, kRows, 16>([&]<int kRow>() {
+    unrolled<0, kChannels, kWidth>([&]<int kChannel>() {
+      wgmma_registers<kWidth>(sums.values + kChannel / 2, weights.pairs + kRow / 4,
+                              rows.descriptor(kRow, kChannel));
+    });
+  });
+  wgmma_commit();
+}
+
+// Waits until only the last kStillRunning groups are under way, which makes `results` readable.
+template <int kStillRunning, typename... Fragments>
+__device__ void finish(Fragments&... results) {
+  wgmma_wait<kStillRunning>();
+  (results.pin(), ...);
+}
+
+}  // namespace te_rocm::hopper
