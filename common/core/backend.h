@@ -44,5 +44,6 @@ const Backend& ck_v2_amd_backend();
 const Backend& ck_v3_amd_backend();
 const Backend& ck_v2_cpu_backend();
 const Backend& ck_v3_cpu_backend();
+const Backend& ck_v3_hopper_backend();
 
 }  // namespace te_rocm

@@ -18,11 +18,13 @@ struct Entry {
 constexpr Entry kEntries[] = {
 #ifdef NVTE_WITH_CK
     {NVTE_ATTN_CK_V3, kCpu, ck_v3_cpu_backend},
+    {NVTE_ATTN_CK_V3, kNvidiaGpu, ck_v3_hopper_backend},
     {NVTE_ATTN_CK_V2, kCpu, ck_v2_cpu_backend},
     {NVTE_ATTN_CK_V3, kAmdGpu, ck_v3_amd_backend},
     {NVTE_ATTN_CK_V2, kAmdGpu, ck_v2_amd_backend},
 #else
-    {NVTE_ATTN_CK_V3, kCpu | kAmdGpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
+    {NVTE_ATTN_CK_V3, kCpu | kNvidiaGpu | kAmdGpu, nullptr,
+     "not built; build with USE_FUSED_ATTN_CK=ON"},
     {NVTE_ATTN_CK_V2, kCpu | kAmdGpu, nullptr, "not built; build with USE_FUSED_ATTN_CK=ON"},
 #endif
 #ifdef NVTE_WITH_AOTRITON

@@ -41,6 +41,7 @@ TEST(bad_problems_from_c) {
 }
 
 TEST(flags_are_read_at_every_call) {
+  const ScopedFlag without_v3("NVTE_CK_USES_FWD_V3", "0");
   const NVTEAttnProblem problem = problem_of(device, {});
   for (const std::string name : {"NVTE_FUSED_ATTN", General(device).flag}) {
     const ScopedFlag only_general("NVTE_FUSED_ATTN_CK", device.is_gpu ? "0" : "1");

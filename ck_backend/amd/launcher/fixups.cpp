@@ -9,14 +9,12 @@ namespace {
 constexpr int64_t kRows = 32;
 constexpr int64_t kZeroWidth = 8192;
 
-constexpr int64_t kUnbounded = 2 * kMaxRows;
-
 Grid row_grid(const View& view) { return {ceil_div(view.rows, kRows), view.heads, view.batch}; }
 
 // How far a row of the side reaches before and after its diagonal.
 std::pair<int64_t, int64_t> reach(const Problem& problem, bool of_queries) {
-  const int64_t left = problem.window_left < 0 ? kUnbounded : problem.window_left;
-  const int64_t right = problem.window_right < 0 ? kUnbounded : problem.window_right;
+  const int64_t left = window_reach(problem.window_left);
+  const int64_t right = window_reach(problem.window_right);
   return of_queries ? std::pair(left, right) : std::pair(right, left);
 }
 
@@ -37,9 +35,8 @@ Fixups::Fixups(const Problem& problem, Steps& steps) : problem_(problem), steps_
       return static_cast<int32_t*>(steps.allocate((problem.batch + 1) * sizeof(int32_t)));
     };
     const Offsets offsets{table(), table()};
-    const int32_t* starts = side.cu_seqlens_padded ? side.cu_seqlens_padded : side.cu_seqlens;
-    arguments.add(side.packed ? starts : nullptr, side.cu_seqlens, side.rows, side.max_length,
-                  offsets.starts, offsets.ends);
+    arguments.add(packed_starts(side), side.cu_seqlens, side.rows, side.max_length, offsets.starts,
+                  offsets.ends);
     return offsets;
   };
   queries = describe(problem.queries);
