@@ -19,14 +19,14 @@ PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
 NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml build_tools/gpu_archs.cmake \
 	$(sort $(shell find aotriton ck_backend common -type f -not -path '*/__pycache__/*'))
 CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
-	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip')
+	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
 	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS \
 	NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES
 BUILD_INPUTS = $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
 LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
 
-.PHONY: demo install test lint format asan images clean FORCE
+.PHONY: demo install test lint format asan images hopper clean FORCE
 .NOTPARALLEL:
 
 demo: install $(VENV)/extra-examples
@@ -62,6 +62,10 @@ images: $(VENV)/extra-test
 	for arch in $(IMAGE_ARCHS); do \
 		$(BIN)/python -m aotriton.compile --arch $$arch --output build/images || exit; \
 	done
+
+hopper: $(VENV)/extra-test
+	$(IN_VENV) cmake -S . -B build/hopper -DNVTE_GPU_ARCHS=sm_90 -DUSE_FUSED_ATTN_AOTRITON=OFF
+	$(IN_VENV) cmake --build build/hopper --target hopper_images --parallel $$(nproc)
 
 clean:
 	rm -rf build dist *.egg-info $(VENV)/installed
