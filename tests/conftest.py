@@ -76,6 +76,12 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     """Unsets the NVTE_* flags, except those that say which build of the kernels to test."""
     for name in list(os.environ):

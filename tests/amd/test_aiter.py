@@ -25,8 +25,11 @@ WINDOW = CAUSAL.but(window=(40, 0), batch=1, heads=3, queries=144)
 
 @pytest.mark.parametrize("case", SHARED_CASES, ids=repr)
 def test_both_passes(emulated_gpu, case):
-    forward, backward = served(case, "ck-v3")
-    assert forward.startswith("aiter_fwd") and backward.startswith("aiter_bwd")
+    is_long = case.queries > 256 or not case.gives_max_seqlen
+    would_race = emulated_gpu == "gfx950" and "causal" in case.mask_type and is_long
+    forward, backward = served(case)
+    assert forward.startswith("ck_fwd" if would_race else "aiter_fwd")
+    assert backward.startswith("aiter_bwd")
 
 
 @pytest.mark.parametrize(
@@ -67,6 +70,8 @@ def image_cases(dtype, head_dims):
         *(ragged.but(mask_type=each) for each in ("no_mask", "causal", "causal_bottom_right")),
         ragged.but(window=(70, 9), queries=272),
         packed,
+        tiled.but(queries=128, mask_type="causal"),
+        packed.but(mask_type="padding_causal_bottom_right", lengths_q=(70, 0, 128, 1)),
         *(packed.but(mask_type=f"padding_causal{each}") for each in ("", "_bottom_right")),
     ]
     return [case.but(dtype=dtype, head_dim=head_dims[0], head_dim_v=head_dims[1]) for case in cases]
@@ -106,7 +111,7 @@ def test_mi308_has_its_own_forward(emulated_gpu, monkeypatch, rounding, case):
     [
         (CAUSAL.but(queries=256, heads=4, kv_heads=2), "_a16"),
         (CAUSAL.but(queries=256, gradients=("k", "v")), "_a16"),
-        (PACKED.but(lengths_q=(200, 90, 261, 30)), "_a32"),
+        (PACKED.but(lengths_q=(200, 90, 251, 30)), "_a32"),
     ],
     ids=repr,
 )

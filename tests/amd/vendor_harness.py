@@ -15,7 +15,7 @@ PLAIN = Case(head_dim=128, heads=2, queries=150)
 CAUSAL = PLAIN.but(mask_type="causal")
 BOTTOM_RIGHT = PLAIN.but(mask_type="causal_bottom_right")
 PADDED = PLAIN.but(mask_type="padding_causal", batch=3, lengths_q=(150, 0, 37))
-PACKED = PLAIN.but(format="thd", mask_type="padding_causal", batch=4, lengths_q=(70, 0, 261, 1))
+PACKED = PLAIN.but(format="thd", mask_type="padding_causal", batch=4, lengths_q=(70, 0, 251, 1))
 CROSS_PACKED = PACKED.but(mask_type="padding", lengths_kv=(200, 33, 0, 65))
 
 # What both backends take in both passes.

@@ -15,7 +15,7 @@ LAYOUTS = {
     "qkvpacked": ({"fuse_qkv_params": True}, (True, True)),
     "kvpacked": ({"fuse_qkv_params": True, "layer_type": "decoder"}, (False, True)),
     "separate": (
-        {"angles": torch.linspace(0, 9, 300 * 128).view(300, 1, 1, 128), "num_gqa_groups": 1},
+        {"angles": torch.linspace(0, 9, 250 * 128).view(250, 1, 1, 128), "num_gqa_groups": 1},
         (False, False),
     ),
 }
@@ -26,7 +26,7 @@ def comparison_for(layout):
         dtype=torch.bfloat16,
         hidden_size=256,
         num_attention_heads=2,
-        lengths=(300, 300),
+        lengths=(250, 250),
         memory_lengths=(192, 192),
         **LAYOUTS[layout][0],
     )

@@ -6,6 +6,8 @@ namespace {
 
 constexpr int64_t kLongSequence = 16384;
 
+int64_t tile_rows_of(const Problem& problem) { return problem.head_dim_qk == 128 ? 256 : 128; }
+
 std::string image_name(const Call& call, Mask mask) {
   const Problem& problem = call.problem;
   std::string name = problem.head_dim_qk == 128 ? "aiter_fwd_hd128" : "aiter_fwd_hd192_hd128";
@@ -35,6 +37,11 @@ void check_forward(const Problem& problem, Reasons& reasons) {
   reasons.refuse_if(mask_of(problem) == Mask::kTopLeft,
                     "the forward takes a top-left causal mask only where queries and keys have "
                     "the same length, or share one cu_seqlens");
+  // A block then computes two tiles, and loads the second one's Q over the first one's V in LDS.
+  reasons.refuse_if(is_gfx950(problem) && mask_of(problem) != Mask::kNone &&
+                        problem.queries.max_length > tile_rows_of(problem),
+                    "on gfx950 the causal forward lacks a barrier that it needs beyond ",
+                    tile_rows_of(problem), " queries");
 }
 
 void add_forward(const Call& call, const Operands& operands, Steps& steps) {
@@ -44,7 +51,7 @@ void add_forward(const Call& call, const Operands& operands, Steps& steps) {
   const View lse = fixups.allocate_for_queries("lse", 1);
   require_addressable(problem, {operands.q, operands.k, operands.v, operands.out, lse});
 
-  const int64_t tile_rows = problem.head_dim_qk == 128 ? 256 : 128;
+  const int64_t tile_rows = tile_rows_of(problem);
   const Bytes q(operands.q), k(operands.k), v(operands.v), out(operands.out);
   Arguments arguments(16);
   arguments.add(problem.out.data, problem.q.data, problem.k.data, problem.v.data, lse.data)
