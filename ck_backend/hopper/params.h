@@ -52,7 +52,7 @@ struct Schedule {
 // never read and arrives as zeros. Its axes are channel, row, head, end and rewind. `end` is the
 // offset of the sequence's end, in 16-byte vectors, and `row` counts up to kRows at that end.
 // `rewind` takes those kRows rows off again, by overflowing 64 bits. Moving the base address back
-// instead would fault, because the copy engine touches the base for what is out of bounds.
+// would be simpler, but a map whose base lies outside the tensor can fault.
 struct RaggedMap {
   static constexpr int32_t kRows = 1 << 30;
   TensorMap map;
