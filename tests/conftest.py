@@ -118,7 +118,9 @@ def target(request):
 
 
 @pytest.fixture(params=["gfx942", "gfx950"])
-def emulated_gpu(request):
+def emulated_gpu(request, monkeypatch):
     """The name of an emulated AMD GPU, which serves CPU tensors during the test."""
     with emulation.emulated(request.param):
         yield request.param
+        # Undone later, a test's own patch of the binding would bring the emulator back.
+        monkeypatch.undo()

@@ -25,8 +25,7 @@ def test_on_an_amd_gpu(emulated_gpu, capsys):
     status = main(["check", "--device=cpu", *(f"--backend={each}" for each in FUSED)])
     output = capsys.readouterr().out
     assert status == 0, output
-    ck_v3 = 6 if emulated_gpu == "gfx950" else 8  # It refuses two long causal calls there.
-    assert [len(rows(output, backend, "ok")) for backend in FUSED] == [ck_v3, 10, 12]
+    assert [len(rows(output, backend, "ok")) for backend in FUSED] == [8, 10, 12]
     assert "aiter_bwd" in output and "ck_bwd" in output
 
 
