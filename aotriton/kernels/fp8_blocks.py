@@ -135,13 +135,18 @@ def _as_fp16(matrix: Matrix) -> Matrix:
 
 
 @triton.jit
+def widen(fp8: Fp8, values: tl.tensor) -> tl.tensor:
+    """What was loaded as bf16, and may be fp16, as fp32."""
+    as_fp16 = values.to(tl.float16, bitcast=True)
+    return tl.where(fp8.beside_fp16 != 0, as_fp16.to(tl.float32), values.to(tl.float32))
+
+
+@triton.jit
 def load_16_bits(
     fp8: Fp8, matrix: Matrix, tile: Tile, head: tl.tensor, channels: tl.tensor, IMAGE: tl.constexpr
 ) -> tl.tensor:
     """A panel of bf16 or fp16, as fp32."""
-    panel = load_panel(matrix, tile, head, channels, IMAGE)
-    as_fp16 = panel.to(tl.float16, bitcast=True)
-    return tl.where(fp8.beside_fp16 != 0, as_fp16.to(tl.float32), panel.to(tl.float32))
+    return widen(fp8, load_panel(matrix, tile, head, channels, IMAGE))
 
 
 @triton.jit

@@ -12,8 +12,9 @@ from aotriton.kernels.fp8_blocks import (
     largest_of,
     load_16_bits,
     round_to,
+    widen,
 )
-from aotriton.kernels.panels import panel_addresses
+from aotriton.kernels.panels import load_panel, panel_addresses
 from aotriton.kernels.params import Fp8, Params
 from aotriton.kernels.schedule import claim_work
 from aotriton.kernels.sequences import Span, span_of
@@ -38,11 +39,11 @@ def fp8_peaks(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
     head, tile, _, is_idle = claim_work(p, p.queries, p.keys, p.heads, False, IMAGE)
     if is_idle:
         return
-    peaks = tl.zeros((ROWS, WIDTH), tl.int32)
+    peaks = tl.zeros((ROWS, WIDTH), tl.int16)
     for first_channel in range(0, p.out.channels, WIDTH):
-        values = load_16_bits(fp8, p.out, tile, head, first_channel + tl.arange(0, WIDTH), IMAGE)
-        peaks = tl.maximum(peaks, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    peak = tl.max(peaks).to(tl.float32, bitcast=True)
+        panel = load_panel(p.out, tile, head, first_channel + tl.arange(0, WIDTH), IMAGE)
+        peaks = tl.maximum(peaks, panel.to(tl.int16, bitcast=True) & 0x7FFF)
+    peak = widen(fp8, tl.max(peaks).to(tl.int16).to(tl.bfloat16, bitcast=True))
     tl.store(_peak_addresses(p, tile.span, head, tile.start), peak)
 
 

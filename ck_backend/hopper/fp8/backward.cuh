@@ -16,6 +16,8 @@ namespace {
 using OwnFormat = std::conditional_t<kOfKeys, E4M3, OutGradientFormat>;  // of the weighted operands
 using StreamedFormat = std::conditional_t<kOfKeys, OutGradientFormat, E4M3>;
 
+constexpr int kPartChannels = std::min(kStreamedRows, kHeadDim);
+
 // One of a record's arrays, for the queries of this thread's scores.
 class OfQueries {
  public:
@@ -36,6 +38,18 @@ class OfQueries {
   float values_[kCount];
 };
 
+using Scores = Fragment<kStreamedRows>;
+
+// What a step starts from.
+struct Products {
+  Scores scores, gradient;
+  uint32_t kept;
+
+  __device__ bool is_kept(int half, int column) const {
+    return !(kFeatures & kDropout) || Scores::has_bit(kept, half, column);
+  }
+};
+
 class Consumer {
  public:
   __device__ Consumer(const Fp8Params& p, Shared& shared, int consumer)
@@ -48,13 +62,17 @@ class Consumer {
       visibility_ = {work(), consumer_};
       if constexpr (!kOfKeys) {
         read_record();
-        read_delta();
+        minus_delta_ = OfQueries(record().minus_delta);
         start_ = work().band.begin;
       }
       d_scored_.clear();
       d_weighted_.clear();
       const uint32_t end = step_ + uniform(work().steps);
-      for (; step_ != end; ++step_, start_ += kStreamedRows) take_step();
+      if constexpr (kOfKeys) {
+        take_steps_in_turn(end);
+      } else {
+        take_steps_ahead(end);
+      }
       shared_.own().release(tile_);
 
       if constexpr (kOfKeys) {
@@ -68,8 +86,6 @@ class Consumer {
   }
 
  private:
-  using Scores = Fragment<kStreamedRows>;
-
   __device__ const Work& work() const { return shared_.work[tile_]; }
   __device__ int first_row() const { return work().tile.start + consumer_ * kWarpgroupRows; }
 
@@ -82,90 +98,130 @@ class Consumer {
   }
 
   __device__ void read_record() {
-    lse_ = OfQueries(record().lse);
-    score_unit_ = record().units.score;
     is_large_ = record().is_large;
     if constexpr (kOfKeys) start_ = record().start;
+    units_ = record().units;
+    lse_ = OfQueries(record().lse);
   }
 
-  __device__ void read_delta() {
-    minus_delta_ = OfQueries(record().minus_delta);
-    d_weight_unit_ = record().units.d_weight;
+  // A step over the queries reads their record. That is slow once its products have started.
+  __device__ void take_steps_in_turn(uint32_t end) {
+    while (step_ != end) {
+      Products products;
+      start_scores(products);
+      finish_products(products);
+      take_step<false>(products);
+    }
   }
 
-  __device__ void take_step() {
-    const Own& own = shared_.own()[tile_];
-    const Streamed& streamed = shared_.streamed()[step_];
-    const int own_row = consumer_ * kWarpgroupRows;
-    Scores weights, d_scores;
+  // Each step starts the next one's scores under its own last sum.
+  __device__ void take_steps_ahead(uint32_t end) {
+    Products products;
+    start_scores(products);
+    finish_products(products);
+    while (step_ + 1 != end) {
+      take_step<true>(products);
+      finish_products(products);
+    }
+    take_step<false>(products);
+  }
+
+  __device__ void start_scores(Products& products) {
     shared_.streamed().wait(step_);
     if constexpr (kOfKeys) read_record();
-    start_fp8_row_products<kHeadDim, E4M3, E4M3>(weights, own.scored.corner(own_row),
-                                                 streamed.scored.corner());
+    start_fp8_row_products<kHeadDim, E4M3, E4M3>(
+        products.scores, shared_.own()[tile_].scored.corner(consumer_ * kWarpgroupRows),
+        shared_.streamed()[step_].scored.corner());
+  }
+
+  // Adds the weights' gradient, and turns the scores into the weights' exponents.
+  __device__ void finish_products(Products& products) {
     if constexpr (kOfScores) {
       start_fp8_row_products<kHeadDim, OwnFormat, StreamedFormat>(
-          d_scores, own.weighted->corner(own_row), streamed.weighted->corner());
+          products.gradient, shared_.own()[tile_].weighted->corner(consumer_ * kWarpgroupRows),
+          shared_.streamed()[step_].weighted->corner());
     }
-    const uint32_t kept = kFeatures & kDropout ? draw_dropout() : 0;
-    finish<kOfScores>(weights);
-    weigh(weights);
+    if constexpr (kFeatures & kDropout) products.kept = draw_dropout();
+    finish<kOfScores>(products.scores);
+    subtract_lse(products.scores);
+    if constexpr (kOfKeys && kOfScores) minus_delta_ = OfQueries(record().minus_delta);
+    if constexpr (kOfScores) finish<0>(products.gradient, products.scores);
+  }
 
+  __device__ void subtract_lse(Scores& scores) {
+    float exponent_unit = units_.score * kLog2E;
+    if (is_large_ | !visibility_.is_interior(start_)) {  // one branch, as in the forward
+      if (is_large_) subtract_large_lse(scores), exponent_unit = kLog2E;
+      visibility_.apply(scores, work(), consumer_, start_);
+    }
+    scores.for_each([&](float& score, int half, int column) {
+      score = fmaf(score, exponent_unit, -lse_.at(half, column));
+    });
+  }
+
+  __device__ void subtract_large_lse(Scores& scores) const {
+    const float* const large_lse = record().large_lse;
+    scores.for_each([&](float& score, int half, int column) {
+      const int query = kOfKeys ? fragment_first_column() + column : fragment_row(half);
+      score = fmaf(score, units_.score, -large_lse[query]);
+      // The forward may have rounded a huge score down, but no weight is above 1.
+      if (score * kLog2E > lse_.at(half, column)) score = lse_.at(half, column) * (1 / kLog2E);
+    });
+  }
+
+  // The exponentials are taken here, where there is other arithmetic to go between them.
+  template <bool kStartsNext>
+  __device__ void take_step(Products& products) {
+    Scores &weights = products.scores, &d_scores = products.gradient;
+    weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
     Weights<kStreamedRows> rounded_weights, rounded_d_scores;
     if constexpr (kOfScores) {
-      if constexpr (kOfKeys) read_delta();
-      finish<0>(d_scores);
       d_scores.for_each([&](float& d_weight, int half, int column) {
-        const float unit = is_kept(kept, half, column) ? d_weight_unit_ : 0;
+        const float unit = products.is_kept(half, column) ? units_.d_weight : 0;
         d_weight = fmaf(d_weight, unit, minus_delta_.at(half, column)) * weights.at(half, column);
       });
-      rounded_d_scores.stretch_from<true>(d_scores, kOfKeys ? record().units.q : 1);
+      rounded_d_scores.stretch_from<true>(d_scores, kOfKeys ? units_.q : 1);
     }
     if constexpr (kOfWeights) {
       weights.for_each([&](float& weight, int half, int column) {
-        if (!is_kept(kept, half, column)) weight = 0;
+        if (!products.is_kept(half, column)) weight = 0;
       });
-      rounded_weights.stretch_from<false>(weights, record().units.d_out);
+      rounded_weights.stretch_from<false>(weights, units_.d_out);
     }
 
+    const Streamed& streamed = shared_.streamed()[step_];
+    ++step_, start_ += kStreamedRows;
     const auto of_scores = [&] {
-      return weighted_sum<E4M3>(d_scored_, rounded_d_scores, *streamed.transposed_scored);
+      return weighted_sum<E4M3, kPartChannels>(d_scored_, rounded_d_scores,
+                                               *streamed.transposed_scored);
     };
     const auto of_weights = [&] {
       return weighted_sum<StreamedFormat>(d_weighted_, rounded_weights,
                                           *streamed.transposed_weighted);
     };
-    if constexpr (kOfScores && kOfWeights) {
+    if constexpr (kStartsNext) {
+      accumulate_and_start_next(of_scores(), products);
+    } else if constexpr (kOfScores && kOfWeights) {
       accumulate(of_weights(), of_scores());
     } else if constexpr (kOfScores) {
       accumulate(of_scores());
     } else {
       accumulate(of_weights());
     }
-    shared_.streamed().release(step_);
+    shared_.streamed().release(step_ - 1);
   }
 
-  // Turns products into the forward's weights.
-  __device__ void weigh(Scores& scores) {
-    float exponent_unit = score_unit_ * kLog2E;
-    if (is_large_) {
-      const float* const large_lse = record().large_lse;
-      scores.for_each([&](float& score, int half, int column) {
-        const int query = kOfKeys ? fragment_first_column() + column : fragment_row(half);
-        score = fmaf(score, score_unit_, -large_lse[query]);
-        // The forward may have rounded a huge score down, but no weight is above 1.
-        if (score * kLog2E > lse_.at(half, column)) score = lse_.at(half, column) * (1 / kLog2E);
-      });
-      exponent_unit = kLog2E;
+  // Left to itself, the assembler does not see that the parts fit the products' registers.
+  template <typename Sum>
+  __device__ void accumulate_and_start_next(const Sum& sum, Products& products) {
+    const auto start_next = [&] { start_scores(products); };
+    if constexpr (kPartChannels == kStreamedRows) {
+      accumulate_in(products.scores, products.gradient, start_next, sum);
+    } else {
+      typename Sum::Part other, last;
+      accumulate_in(other, last, start_next, sum);
     }
-    visibility_.apply(scores, work(), consumer_, start_);
-    scores.for_each([&](float& score, int half, int column) {
-      score = fast_exp2(fmaf(score, exponent_unit, -lse_.at(half, column)));
-    });
-    // This wait is over at once, but keeps the assembler from finishing the next product first.
-    if constexpr (kOfScores) {
-      scores.pin();
-      shared_.streamed().wait(step_);
-    }
+    d_scored_.pin();
   }
 
   // A bit for each of the thread's weights, drawn while the products run.
@@ -174,10 +230,6 @@ class Consumer {
     const int head = kOfKeys ? record().head : work().head;
     return dropout_.bits<kStreamedRows, kOfKeys>(work().batch * p_.heads + head, first_row(),
                                                  start_);
-  }
-
-  __device__ static bool is_kept(uint32_t kept, int half, int column) {
-    return !(kFeatures & kDropout) || Scores::has_bit(kept, half, column);
   }
 
   __device__ void write(Fragment<kHeadDim>& sums, const NVTEAttnRows& rows, float factor,
@@ -198,7 +250,7 @@ class Consumer {
   Visibility<kStreamedRows, kOfKeys> visibility_;
   // From the record of the own queries, or of this step's.
   OfQueries lse_, minus_delta_;
-  float score_unit_, d_weight_unit_;
+  Units units_;
   bool is_large_;
   Fragment<kHeadDim> d_scored_, d_weighted_;
 };

@@ -13,13 +13,14 @@ namespace te_rocm::hopper {
 namespace {
 
 // Otherwise the scores and the sum's parts take turns in the same registers.
-constexpr bool kOverlaps = kHeadDim <= 128;
+constexpr bool kOverlaps = kHeadDim <= 128 && kConsumers == 2 && kFeatures == kPlain;
+static_assert(!kOverlaps || kStreamedStages > 2, "a step holds three tiles of keys");
 constexpr int kDrawnKeys = 64;  // whose dropout bits fill a word
 
 class Consumer {
  public:
   __device__ Consumer(const Fp8Params& p, Shared& shared, int consumer)
-      : p_(p), shared_(shared), consumer_(consumer), turns_(consumer) {}
+      : p_(p), shared_(shared), consumer_(consumer) {}
 
   __device__ __forceinline__ void run() {
     for (;; ++tile_) {
@@ -64,14 +65,10 @@ class Consumer {
     typename decltype(sum)::Part part;
     start_scores(scores);
     sum.start<0>(part);
-    turns_.pass();
-    draw_dropout();
+    settle();
+    await_next_keys();
     finish<1>(scores);
     aim(scores);
-    if (softmax_.has_moved) {
-      weights_.factors[0] *= softmax_.decay[0];
-      weights_.factors[1] *= softmax_.decay[1];
-    }
     finish<0>(part, weights_);
     shared_.streamed().release(step_ - 1);
     sum.add<0>(part);
@@ -80,15 +77,17 @@ class Consumer {
 
   __device__ void take_scores_alone() {
     Scores scores;
+    shared_.streamed().wait(step_);
     start_scores(scores);
-    turns_.pass();
     draw_dropout();
+    if constexpr (kOverlaps) await_next_keys();
     finish<0>(scores);
     aim(scores);
     weigh(scores);
   }
 
   __device__ void take_sum_alone() {
+    settle();
     accumulate(weighted_sum<E4M3>(out_, weights_, last_values()));
     shared_.streamed().release(step_ - 1);
   }
@@ -98,11 +97,14 @@ class Consumer {
   }
 
   __device__ void start_scores(Scores& scores) {
-    shared_.streamed().wait(step_);
-    turns_.wait();
     start_fp8_row_products<kHeadDim, E4M3, E4M3>(
         scores, shared_.own()[tile_].scored.corner(consumer_ * kWarpgroupRows),
         shared_.streamed()[step_].scored.corner());
+  }
+
+  // While the products run, so that the next step can start its own at once.
+  __device__ void await_next_keys() {
+    shared_.streamed().wait(step_ + (start_ + kStreamedRows < end_));
   }
 
   // While the products run.
@@ -116,13 +118,15 @@ class Consumer {
   }
 
   __device__ void aim(Scores& scores) {
-    if (!(signed_unit_ > 0)) {
-      const float sign = signed_unit_ < 0 ? -1 : signed_unit_;
-      scores.for_each([&](float& score, int, int) { score *= sign; });
+    // One branch for both, as each that is taken costs a few percent.
+    if (!(signed_unit_ > 0) | !visibility_.is_interior(start_)) {
+      if (!(signed_unit_ > 0)) {
+        const float sign = signed_unit_ < 0 ? -1 : signed_unit_;
+        scores.for_each([&](float& score, int, int) { score *= sign; });
+      }
+      visibility_.apply(scores, work(), consumer_, start_);
     }
-    visibility_.apply(scores, work(), consumer_, start_);
-    softmax_.aim(scores, unit(), p_.peak_slack);
-    softmax_.rescale(out_);
+    softmax_.aim(scores, unit());
   }
 
   __device__ void weigh(Scores& scores) {
@@ -134,11 +138,11 @@ class Consumer {
       });
     }
     weights_.round_from(scores);
-    weights_.factors[0] = softmax_.factors[0];
-    weights_.factors[1] = softmax_.factors[1];
     start_ += kStreamedRows;
     ++step_;
   }
+
+  __device__ void settle() { softmax_.settle(unit(), p_.peak_slack, weights_.factors, out_); }
 
   __device__ void write_tile() {
     const int batch = work().batch, head = work().head;
@@ -155,7 +159,6 @@ class Consumer {
   const Fp8Params& p_;
   Shared& shared_;
   const int consumer_;
-  const Turns<kConsumers> turns_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   int start_, end_;  // the keys of this tile that are still to come

@@ -12,13 +12,21 @@ static_assert(kStreamedRows == kRecordedQueries);
 __device__ float partial_product(const Fp8Params& p, const Work& work, int row) {
   const auto* out = row_address<uint16_t>(p.out, work.batch, work.head, row);
   const auto* d_out = row_address<uint8_t>(p.d_out_rows, work.batch, work.head, row);
-  float sum = 0;
+  constexpr int kSteps = kHeadDimV / 8 / kThreadsPerRow;
+  uint4 lefts[kSteps];
+  uint2 rights[kSteps];
 #pragma unroll
-  for (int step = 0; step < kHeadDimV / 8 / kThreadsPerRow; ++step) {
+  for (int step = 0; step < kSteps; ++step) {
     const int channel = (step * kThreadsPerRow + threadIdx.x % kThreadsPerRow) * 8;
     const bool inside = channel < p.head_dim_v;
-    const uint4 left = inside ? *reinterpret_cast<const uint4*>(out + channel) : uint4{};
-    const uint2 right = inside ? *reinterpret_cast<const uint2*>(d_out + channel) : uint2{};
+    lefts[step] = inside ? *reinterpret_cast<const uint4*>(out + channel) : uint4{};
+    rights[step] = inside ? *reinterpret_cast<const uint2*>(d_out + channel) : uint2{};
+  }
+  float sum = 0;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const uint4& left = lefts[step];
+    const uint2& right = rights[step];
     const auto add = [&](uint32_t left_pair, uint16_t right_pair) {
       const float2 a = WideFormat{p.is_fp16}.unpack(left_pair);
       const float2 b = unpack_fp8<OutGradientFormat>(right_pair);
@@ -32,7 +40,7 @@ __device__ float partial_product(const Fp8Params& p, const Work& work, int row) 
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
     preprocess(const __grid_constant__ Fp8Params p) {
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
   if (work.is_last) return;

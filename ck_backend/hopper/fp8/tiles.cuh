@@ -49,9 +49,30 @@ struct alignas(1024) TransposedTile {
   }
 };
 
-// Only integers have a maximum of three, and positive floats compare as they do.
-__device__ inline float max_of_positive(float a, float b, float c) {
-  return __int_as_float(__vimax3_s32(__float_as_int(a), __float_as_int(b), __float_as_int(c)));
+// Folds the bits of this thread's values in a row, in two chains that do not wait for each other.
+template <int kColumns, typename OfThree>
+__device__ float fold_bits(Fragment<kColumns>& values, int half, OfThree of_three) {
+  const auto bits = [&](int column) { return __float_as_int(values.at(half, column)); };
+  int chains[2] = {bits(0), bits(1)};
+#pragma unroll
+  for (int column = 8; column < kColumns; column += 8) {
+    int& chain = chains[column / 8 % 2];
+    chain = of_three(chain, bits(column), bits(column + 1));
+  }
+  return __int_as_float(of_three(chains[0], chains[1], chains[1]));
+}
+
+// Only integers have a maximum of three. It gives the top value if any is positive, and otherwise
+// some negative one.
+template <int kColumns>
+__device__ float top_if_positive(Fragment<kColumns>& values, int half) {
+  return fold_bits(values, half, [](int a, int b, int c) { return __vimax3_s32(a, b, c); });
+}
+
+// The top value if all are negative.
+template <int kColumns>
+__device__ float top_if_negative(Fragment<kColumns>& values, int half) {
+  return fold_bits(values, half, [](int a, int b, int c) -> int { return __vimin3_u32(a, b, c); });
 }
 
 // The left operand of a product in e4m3. Each row stands for its elements times its factor.
@@ -73,15 +94,13 @@ struct Weights {
   __device__ void stretch_from(Fragment<kColumns>& source, float descale) {
     constexpr float kSmallestPeak = 1e-33f;  // It leaves the stretch finite.
     float peaks[2] = {kSmallestPeak, kSmallestPeak}, stretches[2];
-    source.for_each([&](float& value, int half, int column) {
-      if constexpr (kIsSigned) {
-        peaks[half] = fmaxf(peaks[half], fabsf(value));
-      } else if (column % 2) {
-        peaks[half] = max_of_positive(peaks[half], value, source.at(half, column - 1));
-      }
-    });
+    if constexpr (kIsSigned) {
+      source.for_each(
+          [&](float& value, int half, int) { peaks[half] = fmaxf(peaks[half], fabsf(value)); });
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if constexpr (!kIsSigned) peaks[half] = fmaxf(peaks[half], top_if_positive(source, half));
       const float step = row_max(peaks[half]) * (1 / E4M3::kLargest);
       asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(stretches[half]) : "f"(step));
       factors[half] = step * descale;
@@ -147,21 +166,34 @@ __device__ auto weighted_sum(Fragment<kChannels>& sums, Weights<kTokens>& weight
   return WeightedSum<Format, kPartChannels, kChannels, kTokens>{sums, weights, rows.corner()};
 }
 
-// Runs weighted sums to their end, adding each part while the next is computed.
-template <typename First, typename... Others>
-__device__ void accumulate(const First& first, const Others&... others) {
+// Runs weighted sums to their end, adding each part while the next is computed. The parts take
+// turns in `other` and `last`. Unless it is null, start_next() starts products that run beside the
+// last addition, and that may use `other`.
+template <typename Part, typename StartNext, typename First, typename... Others>
+__device__ void accumulate_in(Part& other, Part& last, StartNext start_next, const First& first,
+                              const Others&... others) {
   constexpr int kEach = First::kParts, kParts = kEach * (1 + sizeof...(Others));
+  constexpr bool kGoesOn = !std::is_null_pointer_v<StartNext>;
   const auto sums = std::tie(first, others...);
-  typename First::Part parts[2];
-  first.template start<0>(parts[0]);
+  const auto part = [&](int n) -> Part& { return (kParts - n) % 2 ? last : other; };
+  first.template start<0>(part(0));
   unrolled<0, kParts, 1>([&]<int n>() {
     constexpr bool kHasNext = n + 1 < kParts;
-    if constexpr (kHasNext)
-      std::get<(n + 1) / kEach>(sums).template start<(n + 1) % kEach>(parts[(n + 1) % 2]);
-    finish<kHasNext>(parts[n % 2]);
-    std::get<n / kEach>(sums).template add<n % kEach>(parts[n % 2]);
+    if constexpr (kHasNext) {
+      std::get<(n + 1) / kEach>(sums).template start<(n + 1) % kEach>(part(n + 1));
+    } else if constexpr (kGoesOn) {
+      start_next();
+    }
+    finish<kHasNext || kGoesOn>(part(n));
+    std::get<n / kEach>(sums).template add<n % kEach>(part(n));
   });
   first.weights.pin(), (others.weights.pin(), ...);
+}
+
+template <typename First, typename... Others>
+__device__ void accumulate(const First& first, const Others&... others) {
+  typename First::Part other, last;
+  accumulate_in(other, last, nullptr, first, others...);
 }
 
 }  // namespace te_rocm::hopper

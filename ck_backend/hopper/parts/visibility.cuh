@@ -20,9 +20,13 @@ class Visibility {
     if (first_row + kWarpgroupRows > own_length(work)) interior_end_ = -1;
   }
 
+  __device__ bool is_interior(int start) const {
+    return start >= interior_begin_ && start <= interior_end_;
+  }
+
   __device__ void apply(Fragment<kColumns>& scores, const Work& work, int consumer,
                         int start) const {
-    if (start >= interior_begin_ && start <= interior_end_) return;
+    if (is_interior(start)) return;
     uint32_t visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
