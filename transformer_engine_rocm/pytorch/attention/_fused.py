@@ -71,23 +71,28 @@ def _differentiate(
     wanted[_BIAS] &= not bias_gradient_is_zero
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
 
-    # With create_graph the operator records a node that refuses a second derivative.
-    if is_eager(problem.q, out, d_out) and not (torch.is_grad_enabled() or _is_batched(buffers)):
+    if is_plain_backward(problem.q, buffers):
         gradients = _launch.allocate_gradients(problem, wanted)
         _launch.launch(problem, _launch.BACKWARD, (*buffers, *gradients))
     else:
         results = torch.ops.transformer_engine_rocm.attention_backward(*problem, *buffers, wanted)
-        gradients = _only_wanted(results, wanted)
+        gradients = only_wanted(results, wanted)
     if bias_gradient_is_zero:
         gradients[_BIAS] = torch.zeros_like(tensors[_BIAS])
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
 
 
-def _is_batched(buffers: tuple[Tensor, Tensor, Tensor, Tensor | None]) -> bool:
-    """Whether `is_grads_batched` made the cotangents, in which case it loops over the operator."""
-    _, _, d_out, d_statistics = buffers
+def is_plain_backward(q: Tensor, buffers: tuple[Tensor, Tensor, Tensor, Tensor | None]) -> bool:
+    """Whether a backward can do without its operator.
+
+    With create_graph the operator records a node that refuses a second derivative, and
+    `is_grads_batched` loops over it.
+    """
+    out, _, d_out, d_statistics = buffers
+    if not is_eager(q, out, d_out) or torch.is_grad_enabled():
+        return False
     is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return is_batched(d_out) or (d_statistics is not None and is_batched(d_statistics))
+    return not (is_batched(d_out) or (d_statistics is not None and is_batched(d_statistics)))
 
 
 def _softmax_cancels_bias(problem: Problem) -> bool:
@@ -101,7 +106,7 @@ def _softmax_cancels_bias(problem: Problem) -> bool:
     )
 
 
-def _only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     return [gradients[n] if is_wanted else None for n, is_wanted in enumerate(wanted)]
 
 
@@ -134,7 +139,7 @@ def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
 
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
     gradients = _backward_shapes(*arguments)
-    buffers = (*arguments[_FIELD_COUNT:-1], *_only_wanted(gradients, arguments[-1]))
+    buffers = (*arguments[_FIELD_COUNT:-1], *only_wanted(gradients, arguments[-1]))
     _launch.launch(Problem(*arguments[:_FIELD_COUNT]), _launch.BACKWARD, buffers)
     return gradients
 

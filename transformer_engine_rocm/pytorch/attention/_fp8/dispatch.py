@@ -17,7 +17,7 @@ from .._tracing import is_eager, is_transformed, run_at_trace_time, warn_once
 from .._verdicts import Order, Verdict, ask_selector, list_refusals, placeholder, sketch, traits_of
 from .cast import cast, layouts_of
 from .formats import FP8_DTYPES, dtype_on, native_fp8
-from .passes import Operands
+from .passes import Formats, Operands, forward
 
 
 def attend(mode: str, problem: Problem) -> Result:
@@ -98,8 +98,7 @@ def _run(problem: Problem, operands: Operands, d_out_format: str | None) -> Resu
         state = dropout_state(q.device) if is_eager(q, q, q) else traced_dropout_state(q)
         problem = problem._replace(rng_state=state)
     problem = problem._replace(dropout_family=NATIVE_FAMILY)
-    forward = torch.ops.transformer_engine_rocm.fp8_attention_forward
-    return results_of(problem, *forward(*operands, q.dtype, d_out_format, *problem))
+    return results_of(problem, *forward(operands, Formats(q.dtype, d_out_format), problem))
 
 
 def _refusals(problem: Problem, fp8_dtype: torch.dtype, d_out_format: str | None) -> str:

@@ -1,7 +1,7 @@
-"""The two passes on FP8 operands, as operators.
+"""The two passes on FP8 operands, under autograd. As in `_fused.py`, only tracers get operators.
 
-Their arguments are `Operands`, the 16-bit dtype, d_out's format, in the backward its buffers, and
-then the fields of a `Problem`. The problem's own q, k and v only take the gradients.
+An operator's arguments are `Operands`, `Formats`, in the backward its buffers, and then the fields
+of a `Problem`. The problem's own q, k and v only take the gradients.
 """
 
 from typing import Any, NamedTuple
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..._extension import native
 from .. import _launch
-from .._fused import problem_schema, refuse_second_derivative
+from .._fused import is_plain_backward, only_wanted, problem_schema, refuse_second_derivative
 from .._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem
 from .._record import report
+from .._tracing import is_eager
 from .cast import aligned, cast, layouts_of, restore
 from .formats import dtype_on, native_fp8
 
@@ -36,8 +37,24 @@ class Operands(NamedTuple):
         )
 
 
+class Formats(NamedTuple):
+    dtype: torch.dtype  # of the output and the gradients
+    d_out: str | None  # None for a 16-bit backward
+
+
 _OPERAND_COUNT = len(Operands._fields)
-_BEFORE_PROBLEM = _OPERAND_COUNT + 2
+_BEFORE_PROBLEM = _OPERAND_COUNT + len(Formats._fields)
+
+
+def forward(operands: Operands, formats: Formats, problem: Problem) -> tuple[Tensor, Tensor]:
+    """The output and the statistics."""
+    arguments = (*operands, *formats, *problem)
+    if not (is_eager(problem.q, problem.k, problem.v) and is_eager(*operands[:3])):
+        run = torch.ops.transformer_engine_rocm.fp8_attention_forward
+    else:
+        run = Fp8Attention.apply if problem.needs_backward else _forward
+    out, statistics = run(*arguments)
+    return out, statistics
 
 
 def _readable(operand: Tensor) -> Tensor:
@@ -95,13 +112,23 @@ def _differentiate(ctx: Any, d_out: Tensor, d_statistics: Tensor) -> tuple[Tenso
     operands = tensors[:_OPERAND_COUNT]
     problem = Problem(*operands[:3], *tensors[_OPERAND_COUNT:], *ctx.settings)
     wanted = list(ctx.needs_input_grad[_BEFORE_PROBLEM:][:DIFFERENTIABLE_COUNT])
-    buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None, wanted)
-    operator = torch.ops.transformer_engine_rocm.fp8_attention_backward
-    results = operator(*operands, *ctx.formats, *buffers, *problem)
+    buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
+    is_plain = is_plain_backward(problem.q, buffers)
+    run = _backward if is_plain else torch.ops.transformer_engine_rocm.fp8_attention_backward
+    results = run(*operands, *ctx.formats, *buffers, wanted, *problem)
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    for n, is_wanted in enumerate(wanted):
-        gradients[_BEFORE_PROBLEM + n] = results[n] if is_wanted else None
+    gradients[_BEFORE_PROBLEM : _BEFORE_PROBLEM + len(wanted)] = only_wanted(results, wanted)
     return tuple(gradients)
+
+
+class Fp8Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*arguments)
+        _save(ctx, arguments, output)
+        return output
+
+    backward = staticmethod(_differentiate)
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -119,7 +146,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     dtype, d_out_format = arguments[_OPERAND_COUNT:_BEFORE_PROBLEM]
     out, statistics, d_out, d_statistics, wanted, *fields = arguments[_BEFORE_PROBLEM:]
     problem, results = Problem(*fields), _backward_shapes(*arguments)
-    gradients = [each if wants else None for each, wants in zip(results, wanted, strict=True)]
+    gradients = only_wanted(results, wanted)
     if d_out_format is None:
         # The log-sum-exp is that of the rounded q and k, so the originals would not fit it.
         buffers = (out, statistics, d_out, d_statistics, *gradients)
