@@ -9,21 +9,23 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
 import transformer_engine_rocm.pytorch as te
-from benchmarks.gpu import last_head_error
+from benchmarks.gpu import last_head_error, median_ms
 from benchmarks.inputs import Inputs, make_inputs
 from benchmarks.workloads import Workload
 from transformer_engine_rocm.common.recipe import Float8CurrentScaling
 
 _LARGEST_ERROR = 0.07
+_ROUNDS = 5
 _RECIPE = Float8CurrentScaling(fp8_dpa=True)
 
 WORKLOADS = (
+    Workload("causal-512", 8, 512, 16, 16, 128, 128),
     Workload("causal-2k", 8, 2048, 16, 16, 128, 128),
     Workload("causal-8k", 2, 8192, 16, 16, 128, 128),
     Workload("full-8k", 2, 8192, 16, 16, 128, 128, causal=False),
@@ -57,12 +59,10 @@ def _both_passes(w: Workload, x: Inputs, backend: str | None, in_fp8: bool) -> C
     return run
 
 
-def _median_ms(run: Callable[[], object]) -> float:
-    return float(do_bench(run, warmup=20, rep=100, return_mode="median"))
-
-
-def time_passes(w: Workload, x: Inputs, backend: str | None, in_fp8: bool) -> tuple[float, float]:
-    """Milliseconds for the forward, and for both passes."""
+def checked_passes(
+    w: Workload, x: Inputs, backend: str | None, in_fp8: bool
+) -> tuple[Callable[[], object], Callable[[], object]]:
+    """The forward, and both passes."""
     forward, both = _forward(w, x, backend, in_fp8), _both_passes(w, x, backend, in_fp8)
     with te.record_attention() as calls:
         error = last_head_error(w, x, forward())
@@ -71,7 +71,13 @@ def time_passes(w: Workload, x: Inputs, backend: str | None, in_fp8: bool) -> tu
         raise SystemExit(f"{w.name} ran {[call.kernel for call in calls]}")
     if not error < _LARGEST_ERROR:
         raise SystemExit(f"{calls[0].kernel} is off by {error:.3f} on {w.name}")
-    return _median_ms(forward), _median_ms(both)
+    return forward, both
+
+
+def time_in_turns(*runs: Callable[[], object]) -> list[float]:
+    """Milliseconds. The GPU's clock falls under load, so no run may always have the cool start."""
+    rounds = [[median_ms(run) for run in runs] for _ in range(_ROUNDS)]
+    return [median(times) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
@@ -86,11 +92,10 @@ def main() -> None:
     print("workload      bf16     FP8   ratio     bf16     FP8   ratio  cast of q")
     for w in WORKLOADS:
         x = make_inputs(w)
-        pairs = zip(
-            time_passes(w, x, None, False), time_passes(w, x, args.backend, True), strict=True
-        )
+        plain, in_fp8 = checked_passes(w, x, None, False), checked_passes(w, x, args.backend, True)
+        pairs = map(time_in_turns, plain, in_fp8)
         figures = " ".join(f"{bf16:8.3f}{fp8:8.3f}{bf16 / fp8:8.2f}" for bf16, fp8 in pairs)
-        cast = _median_ms(partial(te.cast_to_fp8, x.q, qkv_format="bshd"))
+        cast = median_ms(partial(te.cast_to_fp8, x.q, qkv_format="bshd"))
         print(f"{w.name:10}{figures}{cast:11.3f}", flush=True)
 
 

@@ -98,7 +98,7 @@ def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
     return float((got - want).norm() / want.norm())
 
 
-def _median_ms(run: Callable[[], object]) -> float:
+def median_ms(run: Callable[[], object]) -> float:
     return float(do_bench(run, warmup=20, rep=100, return_mode="median"))
 
 
@@ -108,7 +108,7 @@ def _time(w: Workload, x: Inputs, name: str, passes: Passes) -> Timing:
     if error is not None and not error < _LARGEST_ERROR:
         raise RuntimeError(f"{name} is off by {error:.1e} on {w.name}")
     return Timing(
-        w.name, name, _median_ms(forward), _median_ms(backward) if backward else None, error
+        w.name, name, median_ms(forward), median_ms(backward) if backward else None, error
     )
 
 
@@ -139,9 +139,9 @@ def deterministic_cost(w: Workload, backend: str | None) -> float:
     """Our backward's time in deterministic mode over its default time."""
     _, backward = ours(w, make_inputs(w), backend)
     assert backward is not None
-    default = _median_ms(backward)
+    default = median_ms(backward)
     with mock.patch.dict(os.environ, NVTE_ALLOW_NONDETERMINISTIC_ALGO="0"):
-        return _median_ms(backward) / default
+        return median_ms(backward) / default
 
 
 def _teraflops(w: Workload, timing: Timing) -> str:
