@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm.common.recipe import Float8CurrentScaling
 
 PAGE = Path(__file__).with_name("support-matrix.md")
 INTRODUCTION = """\
@@ -16,7 +17,7 @@ INTRODUCTION = """\
 
 Each cell is the selector's answer, for the forward and the backward together, to a bf16 causal
 call with 4 heads of size 64 and 128 tokens, changed as the row says. `ck-v2` on the CPU and
-`aotriton` on a GPU also take every combination of rows that they take singly.
+`aotriton` on a GPU also take every combination of rows that they take singly, FP8 aside.
 `DotProductAttention.explain` gives the reason for a "no". On a GPU, `flash` follows the same rules
 as on the CPU, without fp32 and within the head sizes that PyTorch's kernels take there.
 What `ck-v3` and `ck-v2` take on AMD GPUs is in [amd.md](amd.md#what-amds-kernels-take).
@@ -64,6 +65,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "Learnable sinks": {"softmax_type": "learnable"},
     "Dropout": {"attention_dropout": 0.1},
     "Max logit": {"return_max_logit": True},
+    "[FP8](fp8.md)": {"in_fp8": True},
 }
 
 
@@ -76,6 +78,7 @@ def is_supported(
     keys: int = 128,
     bias_type: str = "no_bias",
     given: str = "nothing",
+    in_fp8: bool = False,
     **options: Any,
 ) -> bool:
     def values(*shape: int) -> torch.Tensor:
@@ -93,14 +96,16 @@ def is_supported(
     module = te.DotProductAttention(
         4, head_dims, kv_heads, backend=backend, device=device, **options
     )
-    explanation = module.explain(
-        values(128, *batch, 4, head_dims[0]),
-        values(keys, *batch, kv_heads, head_dims[0]),
-        values(keys, *batch, kv_heads, head_dims[1]),
-        core_attention_bias_type=bias_type,
-        **extras[given],
-    )
-    return explanation.forward == explanation.backward == backend
+    with te.autocast(in_fp8, recipe=Float8CurrentScaling(fp8_dpa=True)):
+        explanation = module.explain(
+            values(128, *batch, 4, head_dims[0]),
+            values(keys, *batch, kv_heads, head_dims[0]),
+            values(keys, *batch, kv_heads, head_dims[1]),
+            core_attention_bias_type=bias_type,
+            **extras[given],
+        )
+    chosen = [(each.backend, "fp8_" in each.kernel) for each in explanation.verdicts if each.chosen]
+    return chosen == [(backend, in_fp8)] * 2
 
 
 def can_ask(backend: str, device: str) -> bool:

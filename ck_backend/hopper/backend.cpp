@@ -93,8 +93,6 @@ std::vector<std::string> refusals_of(const Call& call) {
                 (has_dense_bias(p) && element_count(p.bias) == 0),
             "takes no empty tensors");
   if (is_fp8(p)) {
-    refuse_if(p.backends == 0 || p.backends & NVTE_ATTN_AOTRITON,
-              "its FP8 kernels have run only on an emulator, so it must be asked for by name");
     refuse_if(p.fp8.qkv_dtype != kNVTEFloat8E4M3, "FP8 takes q, k and v only as e4m3");
     refuse_if((p.head_dim_qk | p.head_dim_v) % 16 != 0,
               "FP8 needs head sizes that are multiples of 16");

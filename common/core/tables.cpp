@@ -121,6 +121,7 @@ Ordering ordering_of(const Call& call) {
   // Leaked, because other threads may still be launching when the process exits.
   static TableCache& cache = *new TableCache;
 
+  if (is_fp8(call.problem)) return {kPreferenceOrder};  // The tables hold no times of FP8.
   const bool is_on_gpu = call.problem.device_type == NVTE_ATTN_GPU;
   if (is_on_gpu && gpu_runtime() == nullptr) return {kPreferenceOrder};
   const auto& tables = cache.tables(is_on_gpu ? call.problem.device_index : -1, call.flags);

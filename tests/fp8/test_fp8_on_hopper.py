@@ -152,9 +152,23 @@ def test_scores_that_keep_rising(fp8_target):
     assert max(relative_error(out[:, row], true[:, row]) for row in range(8)) < 0.07
 
 
-def test_they_run_only_when_asked_for_by_name(fp8_target):
-    x = torch.zeros(20, 1, 1, 64, dtype=torch.bfloat16, device=fp8_target.device)
-    with in_fp8():
-        explanation = te.DotProductAttention(1, 64).explain(x, x, x)
-    assert "must be asked for by name" in str(explanation)
-    assert not any(each.kernel.startswith("hopper_fp8") for each in explanation.verdicts)
+@pytest.mark.parametrize("level", [-3, -60, 200])
+def test_rows_whose_scores_are_all_negative_or_all_large(fp8_target, level):
+    """The quick search for a row's top score gives up on these, here in every other row."""
+    case = BASE.but(heads=1, queries=40, keys=300, mask_type="no_mask", gradients=("v",), lse=True)
+    inputs = make_inputs(case.but(scale=1 / 16), fp8_target.device)
+    q, k = (inputs.tensors[name].detach().mul_(2).round_() for name in "qk")
+    q[..., 0], k[..., 0] = 0, 64
+    q[:, ::2, :, 0] = torch.tensor(level).to(torch.float8_e4m3fn).float()
+    assert_within_bounds(errors_of(inputs, "ck-v3")[0])
+
+
+@pytest.mark.parametrize("queries", [20, 1], ids=["training", "decoding"])
+def test_they_are_the_default_whatever_the_table_says_of_16_bits(fp8_target, queries):
+    x = torch.ones(300, 1, 1, 64, dtype=torch.bfloat16, device=fp8_target.device).requires_grad_()
+    with te.record_attention() as calls, in_fp8():
+        te.attention(x[:queries], x, x, attn_mask_type="no_mask").sum().backward()
+    assert [call.kernel for call in calls] == [
+        "hopper_fp8_forward_plain_e4m3_d64",
+        "hopper_fp8_keys_plain_e5m2_d64",
+    ]

@@ -18,7 +18,7 @@ def leaf(device, *shape):
 
 
 def are_fp8(calls):
-    return [call.kernel.startswith("fp8_") for call in calls]
+    return ["fp8_" in call.kernel for call in calls]
 
 
 def test_blocks_nest_and_the_backward_follows_its_forward(fp8_device):
