@@ -36,7 +36,7 @@ def _peak_addresses(p: Params, span: Span, head: tl.tensor, start: tl.tensor) ->
 def fp8_peaks(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
     ROWS: tl.constexpr = IMAGE.tiling.own_rows
     WIDTH: tl.constexpr = IMAGE.tiling.streamed_rows
-    head, tile, _, is_idle = claim_work(p, p.queries, p.keys, p.heads, False, IMAGE)
+    head, tile, _, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
     if is_idle:
         return
     peaks = tl.zeros((ROWS, WIDTH), tl.int16)

@@ -82,9 +82,15 @@ LaunchList LaunchList::for_cast(const Problem& cast) {
   LaunchList list(cast, NVTE_ATTN_BACKWARD);
   refuse_beyond_fp8_images(cast, list.params_.features);
   list.add_descriptions();
-  list.add_tiled(list.find(Kernel::kFp8Peaks), -1);
+  // In one wave, the two passes go through the rows in opposite directions, and so meet in L2.
+  const auto add_pass = [&](Kernel kernel) {
+    list.add_tiled(list.find(kernel), -1);
+    Step& step = list.steps_.back();
+    if (step.tiles > 0) step.heads_per_wave = step.blocks / step.tiles;
+  };
+  add_pass(Kernel::kFp8Peaks);
   list.add({&list.find(Kernel::kFp8Descales), cast.batch * cast.heads});
-  list.add_tiled(list.find(Kernel::kFp8Cast), -1);
+  add_pass(Kernel::kFp8Cast);
   return list;
 }
 

@@ -16,6 +16,7 @@ namespace {
 using OwnFormat = std::conditional_t<kOfKeys, E4M3, OutGradientFormat>;  // of the weighted operands
 using StreamedFormat = std::conditional_t<kOfKeys, OutGradientFormat, E4M3>;
 
+constexpr bool kTakesTurns = kOfKeys && kHeadDim <= 128;  // Elsewhere it was no faster.
 constexpr int kPartChannels = std::min(kStreamedRows, kHeadDim);
 
 // One of a record's arrays, for the queries of this thread's scores.
@@ -69,7 +70,7 @@ class Consumer {
       d_weighted_.clear();
       const uint32_t end = step_ + uniform(work().steps);
       if constexpr (kOfKeys) {
-        take_steps_in_turn(end);
+        take_steps_singly(end);
       } else {
         take_steps_ahead(end);
       }
@@ -105,7 +106,7 @@ class Consumer {
   }
 
   // A step over the queries reads their record. That is slow once its products have started.
-  __device__ void take_steps_in_turn(uint32_t end) {
+  __device__ void take_steps_singly(uint32_t end) {
     while (step_ != end) {
       Products products;
       start_scores(products);
@@ -129,12 +130,13 @@ class Consumer {
   __device__ void start_scores(Products& products) {
     shared_.streamed().wait(step_);
     if constexpr (kOfKeys) read_record();
+    if constexpr (kTakesTurns) turns_.wait();
     start_fp8_row_products<kHeadDim, E4M3, E4M3>(
         products.scores, shared_.own()[tile_].scored.corner(consumer_ * kWarpgroupRows),
         shared_.streamed()[step_].scored.corner());
   }
 
-  // Adds the weights' gradient, and turns the scores into the weights' exponents.
+  // Computes the weights' gradient beside the scores, and turns those into the weights' exponents.
   __device__ void finish_products(Products& products) {
     if constexpr (kOfScores) {
       start_fp8_row_products<kHeadDim, OwnFormat, StreamedFormat>(
@@ -143,6 +145,7 @@ class Consumer {
     }
     if constexpr (kFeatures & kDropout) products.kept = draw_dropout();
     finish<kOfScores>(products.scores);
+    if constexpr (kTakesTurns) turns_.pass();
     subtract_lse(products.scores);
     if constexpr (kOfKeys && kOfScores) minus_delta_ = OfQueries(record().minus_delta);
     if constexpr (kOfScores) finish<0>(products.gradient, products.scores);
@@ -244,6 +247,7 @@ class Consumer {
   const Fp8Params& p_;
   Shared& shared_;
   const int consumer_;
+  const Turns<kConsumers> turns_{consumer_};
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   int start_;  // of the streamed tile
