@@ -229,3 +229,32 @@ def test_memory_grows_linearly_with_length(general_target):
     # A bit for each pair of one head would be 20 times the input at 40,000 tokens.
     for length, peak in zip((4_000, 40_000), peaks, strict=True):
         assert peak - start < 16 * length * token_bytes
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "d_out"])
+def test_a_negated_view_is_read_with_its_sign(device, name):
+    names = ("q", "k", "v", "d_out")
+    tensors = {each: torch.randn(20, 2, 1, 64, device=device).requires_grad_() for each in names}
+    results = []
+    for negate in (torch.neg, torch._neg_view):
+        q, k, v, d_out = (negate(x) if each == name else x for each, x in tensors.items())
+        with te.record_attention() as calls:
+            out = te.attention(q, k, v)
+            results.append((out, *torch.autograd.grad(out, (q, k, v), d_out.detach())))
+        assert_ran(calls, None)
+    torch.testing.assert_close(*results)
+
+
+def test_a_negated_view_as_a_bias_is_refused(device):
+    x = torch.randn(20, 2, 1, 64, device=device)
+    bias = torch._neg_view(torch.randn(1, 1, 20, 20, device=device))
+    with pytest.raises(ValueError, match="bias is a negated view"):
+        te.attention(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero(device):
+    x = torch.randn(20, 2, 1, 64, device=device, requires_grad=True)
+    with te.record_attention() as calls:
+        te.attention(x, x, x).sgn().sum().backward()
+    assert_ran(calls, None)
+    assert not x.grad.any()

@@ -8,6 +8,7 @@ import torch
 import torch.utils.checkpoint
 from fp8_judge import in_fp8
 from judge import Case, make_inputs, run
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.common.recipe import DelayedScaling, Float8CurrentScaling, Format
@@ -197,3 +198,21 @@ def test_mistakes():
         te.attention(x8, x8, x8, **descales | {"k_descale": descale.T})
     with pytest.raises(ValueError, match="q is FP8 and requires a gradient"):
         te.attention(x8.clone().requires_grad_(), x8, x8, **descales)
+
+
+def test_tensors_that_only_the_dispatcher_can_read(fp8_device):
+    x = leaf(fp8_device, 20, 2, 1, 64)
+    with te.record_attention() as calls, in_fp8():
+        negated = te.attention(x, x, torch._neg_view(x))
+        assert torch.equal(negated, te.attention(x, x, -x))
+        assert not torch.autograd.grad(negated.sgn().sum(), x)[0].any()
+
+    x8, descale = te.cast_to_fp8(x)
+    descales = {"k_descale": descale, "v_descale": descale}
+    with te.record_attention() as more_calls:
+        outs = [
+            te.attention(x8, x8, x8, q_descale=each, **descales)
+            for each in (descale, AsyncCollectiveTensor(descale))
+        ]
+    assert torch.equal(*outs)
+    assert are_fp8([*calls, *more_calls]) == [True] * 5

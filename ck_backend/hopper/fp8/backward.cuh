@@ -105,7 +105,7 @@ class Consumer {
     lse_ = OfQueries(record().lse);
   }
 
-  // A step over the queries reads their record. That is slow once its products have started.
+  // For keys. Each step first reads its queries' record, which is slow while products run.
   __device__ void take_steps_singly(uint32_t end) {
     while (step_ != end) {
       Products products;
@@ -115,8 +115,9 @@ class Consumer {
     }
   }
 
-  // Each step starts the next one's scores under its own last sum.
+  // For queries. Each step starts the next one's scores under its own last sum.
   __device__ void take_steps_ahead(uint32_t end) {
+    static_assert(kOfKeys || kStreamedStages > 1);
     Products products;
     start_scores(products);
     finish_products(products);

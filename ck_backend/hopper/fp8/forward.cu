@@ -1,7 +1,7 @@
 // The forward pass on FP8 operands. Each warpgroup owns 64 queries.
 //
-// A step starts the scores of one key tile together with the weighted sum of the one before. It
-// finds the top scores under that sum, and adds the sum in between the exponentials.
+// Where registers allow, a step starts the scores of one key tile together with the weighted sum of
+// the one before, and adds that sum in between the exponentials.
 constexpr bool kOfKeys = false, kOfWeights = true, kOfScores = false;
 
 #include "fp8/softmax.cuh"

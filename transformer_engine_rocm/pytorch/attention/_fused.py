@@ -71,7 +71,7 @@ def _differentiate(
     wanted[_BIAS] &= not bias_gradient_is_zero
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
 
-    if is_plain_backward(problem.q, buffers):
+    if is_plain_backward(problem, buffers):
         gradients = _launch.allocate_gradients(problem, wanted)
         _launch.launch(problem, _launch.BACKWARD, (*buffers, *gradients))
     else:
@@ -82,17 +82,23 @@ def _differentiate(
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
 
 
-def is_plain_backward(q: Tensor, buffers: tuple[Tensor, Tensor, Tensor, Tensor | None]) -> bool:
+def is_plain_backward(
+    problem: Problem, buffers: tuple[Tensor, Tensor, Tensor, Tensor | None]
+) -> bool:
     """Whether a backward can do without its operator.
 
-    With create_graph the operator records a node that refuses a second derivative, and
-    `is_grads_batched` loops over it.
+    With create_graph the operator records a node that refuses a second derivative.
     """
     out, _, d_out, d_statistics = buffers
-    if not is_eager(q, out, d_out) or torch.is_grad_enabled():
+    cotangents = (d_out, d_out if d_statistics is None else d_statistics)
+    if not (is_eager(*problem[:3]) and is_eager(out, *cotangents)) or torch.is_grad_enabled():
         return False
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return not (is_batched(d_out) or (d_statistics is not None and is_batched(d_statistics)))
+    return not any(map(_is_virtual, cotangents))
+
+
+def _is_virtual(cotangent: Tensor) -> bool:
+    """Whether only the dispatcher can make it real: `is_grads_batched`'s, or autograd's zeros."""
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or cotangent._is_zerotensor()
 
 
 def _softmax_cancels_bias(problem: Problem) -> bool:

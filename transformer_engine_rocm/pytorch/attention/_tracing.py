@@ -25,9 +25,17 @@ def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
         and type(q) in _PLAIN_TYPES
         and type(k) in _PLAIN_TYPES
         and type(v) in _PLAIN_TYPES
+        and not (q.is_neg() or k.is_neg() or v.is_neg())
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
+    )
+
+
+def are_eager(*arguments: object) -> bool:
+    """`is_eager` for every tensor among an operator's arguments."""
+    return not torch.compiler.is_compiling() and all(
+        is_eager(each, each, each) for each in arguments if isinstance(each, Tensor)
     )
 
 

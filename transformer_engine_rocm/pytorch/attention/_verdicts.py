@@ -51,6 +51,9 @@ class _Placeholder(NamedTuple):
     def stride(self) -> tuple[int, ...]:
         return contiguous_strides(self.shape)
 
+    def is_neg(self) -> bool:
+        return False
+
     def data_ptr(self) -> int:
         return 1 << 12
 

@@ -10,7 +10,7 @@ from ..._extension import native
 from .._checks import check_option, check_shape, check_tensor
 from .._launch import allocate_workspace, call_context
 from .._problem import AXES, DTYPES, MAX_FUSED_HEAD_DIM, Problem, head_count, row_count
-from .._tracing import is_eager
+from .._tracing import are_eager
 from .formats import FP8_DTYPES, dtype_on, has_kernels, native_fp8
 
 _VECTOR_BYTES = 16
@@ -73,8 +73,7 @@ def cast_to_fp8(
 
 
 def cast(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tuple[Tensor, Tensor]:
-    is_plain = is_eager(tensor, tensor, tensor)
-    run = _cast if is_plain else torch.ops.transformer_engine_rocm.cast_to_fp8
+    run = _cast if are_eager(tensor, *layout) else torch.ops.transformer_engine_rocm.cast_to_fp8
     values, descale = run(tensor.detach(), dtype, *layout)
     return values, descale
 

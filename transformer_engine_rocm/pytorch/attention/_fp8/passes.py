@@ -14,7 +14,7 @@ from .. import _launch
 from .._fused import is_plain_backward, only_wanted, problem_schema, refuse_second_derivative
 from .._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem
 from .._record import report
-from .._tracing import is_eager
+from .._tracing import are_eager
 from .cast import aligned, cast, layouts_of, restore
 from .formats import dtype_on, native_fp8
 
@@ -49,10 +49,10 @@ _BEFORE_PROBLEM = _OPERAND_COUNT + len(Formats._fields)
 def forward(operands: Operands, formats: Formats, problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and the statistics."""
     arguments = (*operands, *formats, *problem)
-    if not (is_eager(problem.q, problem.k, problem.v) and is_eager(*operands[:3])):
-        run = torch.ops.transformer_engine_rocm.fp8_attention_forward
-    else:
+    if are_eager(*arguments):
         run = Fp8Attention.apply if problem.needs_backward else _forward
+    else:
+        run = torch.ops.transformer_engine_rocm.fp8_attention_forward
     out, statistics = run(*arguments)
     return out, statistics
 
@@ -113,7 +113,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_statistics: Tensor) -> tuple[Tenso
     problem = Problem(*operands[:3], *tensors[_OPERAND_COUNT:], *ctx.settings)
     wanted = list(ctx.needs_input_grad[_BEFORE_PROBLEM:][:DIFFERENTIABLE_COUNT])
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
-    is_plain = is_plain_backward(problem.q, buffers)
+    is_plain = is_plain_backward(problem, buffers) and are_eager(*tensors)
     run = _backward if is_plain else torch.ops.transformer_engine_rocm.fp8_attention_backward
     results = run(*operands, *ctx.formats, *buffers, wanted, *problem)
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
