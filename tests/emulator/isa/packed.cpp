@@ -95,6 +95,7 @@ void add_packed(OpcodeTable& table) {
   table.add("v_pk_fma_f16", packed<f16>([](f64 a, f64 b, f64 c) { return a * b + c; }));
   table.add("v_pk_add_u16", packed<u16>(add));
   table.add("v_pk_sub_u16", packed<u16>([](u16 a, u16 b, u16) { return a - b; }));
+  table.add("v_pk_max_i16", packed<i16>([](i16 a, i16 b, i16) { return std::max(a, b); }));
   table.add("v_pk_lshlrev_b16", packed<u16>([](u16 n, u16 a, u16) { return a << n % 16; }));
   table.add("v_pk_lshrrev_b16", packed<u16>([](u16 n, u16 a, u16) { return a >> n % 16; }));
   table.add("v_pk_mov_b32", {move_pair, kOpSel | kPacked});

@@ -185,6 +185,7 @@ void add_halfwords(OpcodeTable& table) {
   const auto mad = [](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; };
   table.add("v_mad_u16", lanewise(mad, Form::kWritesHalf));
   table.add("v_mad_legacy_u16", lanewise(mad));
+  table.add("v_max_i16", lanewise([](i16 a, i16 b) { return std::max(a, b); }));
   table.add("v_lshlrev_b16", lanewise([](u16 n, u16 a) -> u16 { return a << n % 16; }));
   table.add("v_lshrrev_b16", lanewise([](u16 n, u16 a) -> u16 { return a >> n % 16; }));
   table.add("v_ashrrev_i16", lanewise([](u16 n, i16 a) -> i16 { return a >> n % 16; }));
