@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.utils.checkpoint
-from fp8_judge import in_fp8
+from fp8_judge import PREFIXES, in_fp8
 from judge import Case, make_inputs, run
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -19,7 +19,7 @@ def leaf(device, *shape):
 
 
 def are_fp8(calls):
-    return ["fp8_" in call.kernel for call in calls]
+    return [call.kernel.startswith(tuple(PREFIXES.values())) for call in calls]
 
 
 def test_blocks_nest_and_the_backward_follows_its_forward(fp8_device):

@@ -41,7 +41,8 @@ def test_learns_more_than_byte_frequencies(example, device, capsys, monkeypatch)
 def test_fp8_ends_at_the_loss_of_bf16(example, capsys):
     arguments = ["--steps", 150, "--device", "cuda", "--dtype", "bf16", "--sample", 0]
     in_fp8 = train(example, *arguments, "--fp8")
-    if not re.search(r"forward .*fp8_.*\nbackward .*fp8_", capsys.readouterr().out):
+    kernel = r"(aotriton \(|ck-v3 \(hopper_)fp8_"
+    if not re.search(rf"forward +{kernel}.*\nbackward +{kernel}", capsys.readouterr().out):
         assert not formats.has_kernels(torch.device("cuda"))
         pytest.skip("this GPU has no FP8 kernels")
     in_bf16 = train(example, *arguments)
