@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 IMAGE_ARCHS ?= sm_90 sm_80 gfx942 gfx950
 ASAN_TESTS ?= tests/cpp tests/cpu
-HOPPER_TESTS ?= tests/emulator/hopper tests/hopper tests/fp8
+HOPPER_TESTS ?= tests/emulator/hopper tests/hopper tests/fp8 tests/generation
 
 # With the AMD toolchain, the tests get the images that the emulated GPUs run.
 TEST_ARCHS := native,gfx942,gfx950

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "decode/launch.h"
 #include "fp8/launch.h"
 #include "launch.h"
 #include "runtime/gpu_runtime.h"
@@ -19,7 +20,7 @@ constexpr int64_t kMaxBiasGradient = int64_t{1} << 28;
 // The copy engine and the 16-byte stores need whole vectors. A tensor map takes no zero stride, and
 // a RaggedMap counts vectors in 31 bits.
 bool suits_copy_engine(const Problem& problem, const Rows& tensor, const Sequences& side,
-                       int64_t heads) {
+                       int64_t heads, int64_t entries) {
   const bool has_bytes = is_fp8(problem) && (&tensor == &problem.q || &tensor == &problem.k ||
                                              &tensor == &problem.v || &tensor == &problem.d_out);
   const int64_t vector = has_bytes ? 16 : 8;
@@ -29,7 +30,7 @@ bool suits_copy_engine(const Problem& problem, const Rows& tensor, const Sequenc
   return !tensor.data ||
          (reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
           steps_well(tensor.row_stride, side.rows) && steps_well(tensor.head_stride, heads) &&
-          steps_well(tensor.batch_stride, side.packed ? 1 : problem.batch));
+          steps_well(tensor.batch_stride, side.packed ? 1 : entries));
 }
 
 // A bias or its gradient.
@@ -47,12 +48,19 @@ int64_t element_count(const Pairs& pairs) {
 }
 
 bool has_fitting_strides(const Problem& p) {
-  return std::ranges::all_of(
-             std::array{&p.q, &p.out, &p.d_out, &p.d_q},
-             [&](const Rows* rows) { return suits_copy_engine(p, *rows, p.queries, p.heads); }) &&
-         std::ranges::all_of(std::array{&p.k, &p.v, &p.d_k, &p.d_v}, [&](const Rows* rows) {
-           return suits_copy_engine(p, *rows, p.keys, p.kv_heads);
-         });
+  const auto suits_queries = [&](const Rows* rows) {
+    return suits_copy_engine(p, *rows, p.queries, p.heads, p.batch);
+  };
+  const auto suits_keys = [&](const Rows* rows) {
+    return suits_copy_engine(p, *rows, stored_keys(p), p.kv_heads,
+                             p.pages.table ? p.pages.count : p.batch);
+  };
+  return std::ranges::all_of(std::array{&p.q, &p.out, &p.d_out, &p.d_q}, suits_queries) &&
+         std::ranges::all_of(std::array{&p.k, &p.v, &p.d_k, &p.d_v}, suits_keys);
+}
+
+bool decodes(const Call& call) {
+  return call.pass == NVTE_ATTN_FORWARD && is_decoding(call.problem) && !is_fp8(call.problem);
 }
 
 // The kernels divide these by each other.
@@ -61,6 +69,8 @@ bool is_moderate(float factor) { return factor > 1e-12f && factor < 1e12f; }
 const Image* image_for(const Call& call) {
   const Problem& p = call.problem;
   if (is_fp8(p)) return find_fp8_image(p, call.pass);
+  if (decodes(call))
+    return find_image("decode_sweep", dtype_name(p.dtype), kAny, p.head_dim_qk, p.head_dim_v);
   return find_image(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward", dtype_name(p.dtype),
                     features_of(p), p.head_dim_qk, p.head_dim_v);
 }
@@ -86,6 +96,8 @@ std::vector<std::string> refusals_of(const Call& call) {
     refuse_if(p.d_bias.data && element_count(p.bias) > kMaxBiasGradient,
               "sums a bias gradient in fp32, and takes none above 2^28 elements");
   }
+  refuse_if(p.pages.table && !(decodes(call) && p.pages.size % kPageRowMultiple == 0),
+            "reads a paged KV cache only when decoding, and in pages of a multiple of 8 tokens");
   refuse_if(p.mask.data, "takes no arbitrary mask");
   refuse_if(p.queries.padding_mask || p.keys.padding_mask,
             "takes padding as cu_seqlens, not as a mask");
@@ -141,17 +153,21 @@ class HopperBackend final : public Backend {
     if (auto reasons = refusals_of(call); !reasons.empty()) return {std::move(reasons), {}, 0};
     const Image* image = image_for(call);
     if (!image) return {{describe_missing_image(call.problem)}, {}, 0};
+    if (decodes(call)) return plan_of<DecodeLaunch>(call, *image);
     return is_fp8(call.problem) ? plan_of<Fp8Launch>(call, *image) : plan_of<Launch>(call, *image);
   }
 
   void launch(const Call& call, void* workspace, void* stream) const override {
     if (is_fp8(call.problem)) {
       Fp8Launch(call.problem, call.pass, *image_for(call), workspace).run(stream);
+    } else if (decodes(call)) {
+      DecodeLaunch(call.problem, call.pass, *image_for(call), workspace).run(stream);
     } else {
       Launch(call.problem, call.pass, *image_for(call), workspace).run(stream);
     }
   }
 
+  bool reads_pages() const override { return true; }
   bool reads_fp8() const override { return true; }
 
   void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {

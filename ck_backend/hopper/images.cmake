@@ -44,6 +44,12 @@ foreach(dtype bf16 fp16)
   add_image(query_passes ${dtype} Plain 128 128 2 64 1 1)
   add_image(query_passes ${dtype} Plain 192 128 2 64 1 1)
   add_image(query_passes ${dtype} Plain 256 256 2 64 1 1)
+  # These shapes were chosen with `python -m benchmarks.decode`.
+  add_image(decode_sweep ${dtype} Any 64 64 2 128 1 6)
+  add_image(decode_sweep ${dtype} Any 128 128 2 64 1 6)
+  add_image(decode_sweep ${dtype} Any 192 128 2 64 1 4)
+  add_image(decode_sweep ${dtype} Any 256 256 2 64 1 2)
+  add_image(decode_combine ${dtype} Plain 0 0 1 1 1 1)
 endforeach()
 
 # FP8, whose dtype is that of d_out. The plain shapes were chosen with `python -m benchmarks.fp8`.

@@ -9,8 +9,15 @@
 
 namespace te_rocm::hopper {
 
-// Compiled into an image, never switched at run time.
-enum Feature : uint32_t { kPlain = 0, kAlibi = 1, kSoftcap = 2, kDropout = 4, kBias = 8 };
+// Compiled into an image. Only the decoding images, which wait for memory, switch any at run time.
+enum Feature : uint32_t {
+  kPlain = 0,
+  kAlibi = 1,
+  kSoftcap = 2,
+  kDropout = 4,
+  kBias = 8,
+  kAny = 16
+};
 
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;  // of one matrix instruction

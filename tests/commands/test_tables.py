@@ -250,10 +250,10 @@ def test_a_shipped_table_is_installed_and_opens(follow, path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_hopper_decodes_on_aotriton_and_trains_on_ck_v3(dtype):
+def test_hopper_decodes_and_trains_on_ck_v3(dtype):
     if find_tables(torch.device("cuda")).architecture != "sm_90":
         pytest.skip("needs a Hopper GPU")
     Target("ck-v3", "cuda").or_skip()
     step = f"--dtype {dtype} --seq-len 3 --kv-len 9000 --kv-heads 2 --head-dim 64 --forward-only"
-    assert backends_that_run(step, device="cuda") == ["aotriton"]
+    assert backends_that_run(step, device="cuda") == ["ck-v3"]
     assert backends_that_run(f"--dtype {dtype}", device="cuda") == ["ck-v3", "ck-v3"]

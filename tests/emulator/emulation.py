@@ -30,6 +30,12 @@ CONTEXT_POSITIONS = {
 }
 # How many instructions a wave runs before the next one has its turn.
 TURN, UNTIL_BARRIER = 64, 2**31 - 1
+# Arguments of `schedule` that bring out races.
+HARSH_SCHEDULES = {
+    "each warp alone": {"turn": UNTIL_BARRIER},
+    "reversed": {"turn": UNTIL_BARRIER, "reverse": True, "eager_lds_loads": True},
+    "short turns": {"turn": 3, "eager_lds_loads": True},
+}
 # The product finds one runtime in a process, and keeps it: this is the stand-in's vendor.
 _vendor = "nvidia" if os.environ.get("EMULATED_GPU") == toolchain.HOPPER else None
 

@@ -33,11 +33,6 @@ CASES = {
     "alibi_dropout_bf16_d128": SMALL.but(head_dim=128, bias_type="alibi", dropout=0.1),
     "bias_fp16_d64": BIASED.but(dtype=torch.float16, bias_shape="11qk", deterministic=True),
 }
-SCHEDULES = {
-    "each warp alone": {"turn": emulation.UNTIL_BARRIER},
-    "reversed": {"turn": emulation.UNTIL_BARRIER, "reverse": True, "eager_lds_loads": True},
-    "short turns": {"turn": 3, "eager_lds_loads": True},
-}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,7 +46,7 @@ def test_deterministic_mode_gives_the_same_bits_in_any_order(head_dim):
     inputs = make_inputs(BUSY.but(head_dim=head_dim, deterministic=True), "cpu")
     assert all(call.kernel.startswith("hopper_") for call in check(inputs.case, HOPPER, inputs))
     expected = run(inputs, HOPPER.backend)
-    for order, schedule in SCHEDULES.items():
+    for order, schedule in emulation.HARSH_SCHEDULES.items():
         with emulation.schedule(**schedule):
             results = run(inputs, HOPPER.backend)
         assert all(torch.equal(results[name], expected[name]) for name in expected), order

@@ -130,6 +130,13 @@ struct Channel {
     }
   }
 
+  // Like fill(), for copies that several lanes start once it has returned their barrier.
+  __device__ Barrier& expect(uint32_t load, uint32_t bytes) const {
+    fill(load, bytes, [](Buffer&, Barrier&) {});
+    __syncwarp();
+    return signals.filled[load % kStages];
+  }
+
   // Wakes the consumers with nothing.
   __device__ void close(uint32_t load) const {
     fill(load, 0, [](Buffer&, Barrier&) {});
@@ -144,6 +151,11 @@ struct Channel {
     signals.emptied[load % kStages].arrive_for_warp(condition);
   }
 };
+
+// It uses the same barriers as Turns.
+__device__ inline void sync_warpgroup(int consumer) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupThreads) : "memory");
+}
 
 // Consumer warpgroups take turns at starting their products, so that one's softmax runs while
 // another's products do.

@@ -17,6 +17,11 @@ inline constexpr int kStreamedStages = IMAGE_STREAMED_STAGES;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupThreads / 32;
 inline constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-inline constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+
+// What is left for each consumer thread, of the registers that the block starts with.
+constexpr int consumer_registers(int producer_registers) {
+  constexpr int kAtStart = (1 << 16) / kThreads / 8 * 8;
+  return (kAtStart + (kAtStart - producer_registers) / kConsumers) / 8 * 8;
+}
 
 }  // namespace te_rocm::hopper

@@ -52,9 +52,10 @@ class WorkQueue {
   Barrier described_, wanted_;
 };
 
-// The loader's warpgroup has two warps to spare, which run `assist`.
-template <typename Shared, typename Load, typename Compute, typename Assist>
-__device__ void play_roles(const Params& p, Load load, Compute compute, Assist assist) {
+// The first warpgroup's warps run `produce`, and give the other warpgroups their spare registers.
+template <typename Shared, int kRegistersKept, typename KernelParams, typename Produce,
+          typename Compute>
+__device__ void divide_warps(const KernelParams& p, Produce produce, Compute compute) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.init(p);
@@ -64,14 +65,23 @@ __device__ void play_roles(const Params& p, Load load, Compute compute, Assist a
   const int warp = warp_index();
   const int warpgroup = warp / (kWarpgroupThreads / 32);
   if (warpgroup == 0) {
-    give_up_registers<kProducerRegisters>();
+    give_up_registers<kRegistersKept>();
+    produce(shared, warp);
+  } else {
+    take_registers<consumer_registers(kRegistersKept)>();
+    compute(shared, warpgroup - 1);
+  }
+}
+
+// The loader's warpgroup has two warps to spare, which run `assist`.
+template <typename Shared, typename Load, typename Compute, typename Assist>
+__device__ void play_roles(const Params& p, Load load, Compute compute, Assist assist) {
+  const auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) load(shared);
     if (threadIdx.x == 32) shared.work.schedule(p);
     if (warp >= 2) assist(shared, warp - 2);
-  } else {
-    take_registers<kConsumerRegisters>();
-    compute(shared, warpgroup - 1);
-  }
+  };
+  divide_warps<Shared, kProducerRegisters>(p, produce, compute);
 }
 
 }  // namespace te_rocm::hopper

@@ -10,6 +10,21 @@ struct RowResult {
   float normaliser, lse, residual;
 };
 
+// `total` is the sum of the keys' weights, relative to `peak`.
+__device__ inline RowResult finish_row(float peak, float total, float unit, float sink) {
+  const float lead = peak == -INFINITY ? -INFINITY : fmaf(peak, unit, -sink);
+  const bool keys_lead = lead >= 0;
+  const float trailing = fast_exp2(-fabsf(lead) * kLog2E);
+  const float key_share = keys_lead ? 1 : trailing;
+  const float sum = fmaf(total, key_share, keys_lead ? trailing : 1);
+
+  const float top = keys_lead ? peak : sink, top_unit = keys_lead ? unit : 1;
+  const float log_sum = __logf(sum);
+  const float lse = fmaf(top, top_unit, log_sum);
+  return {__fdividef(key_share, sum), lse,
+          lse == -INFINITY ? 0 : fmaf(top, top_unit, -lse) + log_sum};
+}
+
 // Weights are relative to a peak that may lag behind the true maximum by Params::peak_slack. Most
 // tiles then leave it alone, and need neither their exact maximum nor a rescaling of the sums.
 struct OnlineSoftmax {
@@ -37,20 +52,13 @@ struct OnlineSoftmax {
     if (has_moved) sums.for_each([&](float& sum, int half, int) { sum *= decay[half]; });
   }
 
-  __device__ RowResult finish(int half, float unit, float sink) const {
-    float sum = total[half] + __shfl_xor_sync(kWholeWarp, total[half], 1);
-    sum += __shfl_xor_sync(kWholeWarp, sum, 2);
-    const float lead = peak[half] == -INFINITY ? -INFINITY : fmaf(peak[half], unit, -sink);
-    const bool keys_lead = lead >= 0;
-    const float trailing = fast_exp2(-fabsf(lead) * kLog2E);
-    const float key_share = keys_lead ? 1 : trailing;
-    sum = fmaf(sum, key_share, keys_lead ? trailing : 1);
+  __device__ float row_total(int half) const {
+    const float sum = total[half] + __shfl_xor_sync(kWholeWarp, total[half], 1);
+    return sum + __shfl_xor_sync(kWholeWarp, sum, 2);
+  }
 
-    const float top = keys_lead ? peak[half] : sink, top_unit = keys_lead ? unit : 1;
-    const float log_sum = __logf(sum);
-    const float lse = fmaf(top, top_unit, log_sum);
-    return {__fdividef(key_share, sum), lse,
-            lse == -INFINITY ? 0 : fmaf(top, top_unit, -lse) + log_sum};
+  __device__ RowResult finish(int half, float unit, float sink) const {
+    return finish_row(peak[half], row_total(half), unit, sink);
   }
 
   // Of the four threads that share two rows, one writes each row's.

@@ -80,15 +80,15 @@ struct alignas(1024) SharedTile {
   static constexpr int kPanels = padded_to_panels(kChannels) / kPanelChannels;
   char panels[kPanels][kRows * kRowBytes];
 
-  // Rows past the sequence's end arrive as zeros.
+  // Fills as many rows as the map's box has. Those past the sequence's end arrive as zeros.
   __device__ void load(const RaggedMap& from, const Span& span, int batch, int head, int start,
-                       Barrier& done) {
+                       Barrier& done, int first_row = 0) {
     const int row = RaggedMap::kRows - span.length + start;
     const int end = batch * from.batch_vectors + (span.origin + span.length) * from.row_vectors;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      copy_box(panels[panel], from.map, {panel * kPanelChannels, row, head, end, RaggedMap::kRows},
-               done);
+      copy_box(panels[panel] + first_row * kRowBytes, from.map,
+               {panel * kPanelChannels, row, head, end, RaggedMap::kRows}, done);
     }
   }
 
@@ -111,6 +111,10 @@ struct alignas(1024) SharedTile {
   // Eight channels of the first panel.
   __device__ uint4 chunk(int row, int index) const {
     return *reinterpret_cast<const uint4*>(panels[0] + row * kRowBytes + (index ^ (row % 8)) * 16);
+  }
+
+  __device__ void set_chunk(int panel, int row, int index, const uint4& value) {
+    *reinterpret_cast<uint4*>(panels[panel] + row * kRowBytes + (index ^ (row % 8)) * 16) = value;
   }
 
   // What the matrix instruction takes to find a corner of the tile.

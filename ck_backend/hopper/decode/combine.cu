@@ -1,0 +1,122 @@
+// Joins the records of each row in a fixed order, and writes the forward's results.
+#include "decode/params.h"
+#include "parts/softmax.cuh"
+
+namespace te_rocm::hopper {
+namespace {
+
+struct alignas(16) Channels {
+  float values[kCombineChannels];
+};
+
+// The softmax over some of a row's keys, with a few channels of its weighted sum.
+struct Part {
+  Partial softmax{-INFINITY, 0};
+  Channels sums{};
+
+  // A weight of zero still passes a NaN on.
+  __device__ void take_in(const Part& other, float unit) {
+    const float peak = fmaxf(softmax.peak, other.softmax.peak);
+    const float reference = peak == -INFINITY ? 0 : peak;
+    const float own_weight = fast_exp2((softmax.peak - reference) * (unit * kLog2E));
+    const float weight = fast_exp2((other.softmax.peak - reference) * (unit * kLog2E));
+    softmax = {peak, fmaf(softmax.total, own_weight, other.softmax.total * weight)};
+#pragma unroll
+    for (int i = 0; i < kCombineChannels; ++i)
+      sums.values[i] = fmaf(sums.values[i], own_weight, other.sums.values[i] * weight);
+  }
+
+  __device__ Part from_neighbour(int distance) const {
+    const auto fetch = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, distance); };
+    Part part{{fetch(softmax.peak), fetch(softmax.total)}};
+#pragma unroll
+    for (int i = 0; i < kCombineChannels; ++i) part.sums.values[i] = fetch(sums.values[i]);
+    return part;
+  }
+};
+
+// A thread's place. Entries count as in Tile.
+struct Task {
+  int combiner, channel, head, query, entry;
+
+  __device__ explicit Task(const DecodeParams& p) {
+    uint32_t index = blockIdx.x * kCombineThreads + threadIdx.x;
+    const auto take = [&](uint32_t count) {
+      const int digit = index % count;
+      index /= count;
+      return digit;
+    };
+    combiner = take(p.combiners);
+    channel = take(p.head_dim_v / kCombineChannels) * kCombineChannels;
+    head = take(p.heads);
+    query = take(p.most_queries);
+    entry = index;
+  }
+};
+
+__device__ Part join_records(const DecodeParams& p, const Task& task, const RecordRange& range) {
+  Part whole;
+  for (int first = task.combiner; first < range.count; first += kCombineRecords * p.combiners) {
+    Part parts[kCombineRecords];
+#pragma unroll
+    for (int n = 0; n < kCombineRecords; ++n) {
+      const int record = first + n * p.combiners;
+      if (record >= range.count) continue;
+      const int64_t place = place_in_records(p, range.first + record, task.query, task.head);
+      parts[n] = {p.partials[place],
+                  *reinterpret_cast<const Channels*>(p.sums + place * p.head_dim_v + task.channel)};
+    }
+#pragma unroll
+    for (const Part& part : parts) whole.take_in(part, p.unit);
+  }
+  for (int distance = 1; distance < p.combiners; distance *= 2)
+    whole.take_in(whole.from_neighbour(distance), p.unit);
+  return whole;
+}
+
+__device__ void write_row(const DecodeParams& p, const Task& task, int row, const Part& whole) {
+  const int batch = max(task.entry - 1, 0);
+  const float sink = p.sinks ? p.sinks[task.head] : p.fixed_sink;
+  const RowResult result = finish_row(whole.softmax.peak, whole.softmax.total, p.unit, sink);
+  uint32_t pairs[kCombineChannels / 2];
+#pragma unroll
+  for (int i = 0; i < kCombineChannels; i += 2) {
+    const float low = __fmul_rn(whole.sums.values[i], result.normaliser);
+    const float high = __fmul_rn(whole.sums.values[i + 1], result.normaliser);
+    pairs[i / 2] = pack(low, high);
+    if (!p.out_residual.data) continue;
+    float* const residual =
+        row_address<float>(p.out_residual, batch, task.head, row) + task.channel;
+    residual[i] = low - unpack(pairs[i / 2]).x;
+    residual[i + 1] = high - unpack(pairs[i / 2]).y;
+  }
+  *reinterpret_cast<uint4*>(row_address<uint16_t>(p.out, batch, task.head, row) + task.channel) = {
+      pairs[0], pairs[1], pairs[2], pairs[3]};
+
+  const auto write = [&](const NVTEAttnRows& column, float value) {
+    if (column.data && task.channel == 0)
+      *row_address<float>(column, batch, task.head, row) = value;
+  };
+  write(p.lse, result.lse);
+  write(p.lse_residual, result.residual);
+  write(p.row_max, whole.softmax.peak * p.unit);
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kCombineThreads)
+    combine(const __grid_constant__ DecodeParams p) {
+  const Task task(p);
+  const bool is_sequence = task.entry > 0 && task.entry <= p.batch;
+  const Span span = task.entry <= p.batch ? span_of(p.queries, task.entry, p.batch) : Span{};
+  const RecordRange range = is_sequence ? p.ranges[task.entry - 1] : RecordRange{};
+  Part whole = join_records(p, task, task.query < span.length ? range : RecordRange{});
+  if (task.combiner > 0) return;
+  // Gaps after a packed sequence may be of any length.
+  for (int query = task.query; query < span.extent; query += p.most_queries) {
+    write_row(p, task, span.origin + query, whole);
+    whole = {};
+  }
+}
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,87 @@
+#include "launch.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "runtime/gpu_runtime.h"
+
+namespace te_rocm::hopper {
+namespace {
+
+// A team with less to do would spend its time starting and ending.
+constexpr int64_t kFewestSteps = 2;
+// So many of the multiprocessors can keep the memory busy.
+constexpr double kFullEnough = 0.8;
+
+// At most; only the device knows the lengths.
+int64_t step_count(const Problem& problem, const Image& image) {
+  const int64_t window = int64_t{window_reach(problem.window_left)} +
+                         window_reach(problem.window_right) + problem.queries.max_length;
+  const int64_t keys = std::min(problem.keys.max_length, window);
+  return std::min<int64_t>(problem.batch * ceil_div(keys, image.streamed_rows),
+                           tile_capacity(problem, problem.keys, image.streamed_rows));
+}
+
+// As many as run at once, or more if that would leave much of the GPU idle.
+int64_t team_count(const Problem& problem, int64_t members, int64_t steps) {
+  const int64_t units = gpu_runtime()->info(problem.device_index).compute_units;
+  int64_t teams = std::max<int64_t>(units / members, 1);
+  while (teams * members < kFullEnough * round_up(teams * members, units)) ++teams;
+  return std::min(teams, ceil_div(steps, kFewestSteps));
+}
+
+}  // namespace
+
+Sequences stored_keys(const Problem& problem) {
+  return problem.pages.table ? Sequences{.rows = problem.pages.size} : problem.keys;
+}
+
+DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, void* workspace)
+    : problem_(problem), image_(image), workspace_(workspace), params_{params_of(problem)} {
+  DecodeParams& p = params_;
+  p.q_rows = problem.q;
+  p.pages = problem.pages;
+  p.box_rows = std::gcd(problem.pages.size, image.streamed_rows);
+  p.most_queries = std::max<int64_t>(problem.queries.max_length, 1);
+  p.has_softcap = features_of(problem) & kSoftcap;
+  p.has_alibi = features_of(problem) & kAlibi;
+
+  const int64_t rows = int64_t{p.most_queries} * p.heads_per_kv;
+  p.kv_heads = problem.kv_heads;
+  p.row_tiles = ceil_div(rows, image.own_rows());
+  p.teams = team_count(problem, problem.kv_heads * p.row_tiles, step_count(problem, image));
+  p.records_each = rows <= kWarpgroupRows ? image.consumers : 1;
+  const uint64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
+  p.combiners =
+      std::min<int>(std::bit_ceil<uint64_t>(ceil_div(usual_records, kCombineRecords)), 32);
+
+  const int64_t places = place_in_records(p, first_record(p, p.batch, p.teams - 1), 0, 0);
+  p.ranges = workspace_.reserve<RecordRange>(p.batch);
+  p.partials = workspace_.reserve<Partial>(places);
+  p.sums = workspace_.reserve<float>(places * p.head_dim_v);
+}
+
+int64_t DecodeLaunch::combine_threads() const {
+  return (problem_.batch + 1) * params_.most_queries * problem_.heads *
+         (problem_.head_dim_v / kCombineChannels) * params_.combiners;
+}
+
+int64_t DecodeLaunch::most_tiles() const {
+  return std::max<int64_t>(combine_threads(),
+                           tile_capacity(problem_, problem_.keys, image_.streamed_rows));
+}
+
+void DecodeLaunch::run(void* stream) {
+  const Problem& p = problem_;
+  const Sequences keys = stored_keys(p);
+  params_.k = ragged_map(p, p.k, keys, p.kv_heads, p.head_dim_qk, params_.box_rows);
+  params_.v = ragged_map(p, p.v, keys, p.kv_heads, p.head_dim_v, params_.box_rows);
+
+  const Launcher launcher{p.device_index, stream};
+  launcher.sweep(image_, params_.teams * p.kv_heads * params_.row_tiles, &params_);
+  launcher.start(*find_image("decode_combine", image_.dtype), "combine",
+                 ceil_div(combine_threads(), kCombineThreads), kCombineThreads, &params_);
+}
+
+}  // namespace te_rocm::hopper

@@ -1,0 +1,247 @@
+// The forward pass of a few queries on many keys, whose time goes to reading K and V.
+//
+// A block's rows are all the queries of all the heads that share a KV head, so each key is read
+// once. The blocks of a team read the same keys of adjacent heads at the same time. Each leaves a
+// record of its part of the softmax, for combine.cu.
+#include "decode/shares.cuh"
+#include "parts/roles.cuh"
+#include "parts/softmax.cuh"
+#include "parts/visibility.cuh"
+
+namespace te_rocm::hopper {
+namespace {
+
+// A barrier shows only the parity of its phase, so an alternating warpgroup must skip none.
+static_assert(kStreamedStages % kConsumers == 0);
+
+// Enough to work out shares and pages.
+constexpr int kLoaderRegisters = 56;
+
+using QueryTile = SharedTile<kWarpgroupRows, kHeadDimQK>;
+using KeyTile = SharedTile<kStreamedRows, kHeadDimQK>;
+using ValueTile = SharedTile<kStreamedRows, kHeadDimV>;
+using KeyChannel = Channel<KeyTile, kStreamedStages>;
+using ValueChannel = Channel<ValueTile, kStreamedStages>;
+
+struct Shared {
+  QueryTile q_tiles[kConsumers];
+  KeyTile k_tiles[kStreamedStages];
+  ValueTile v_tiles[kStreamedStages];
+  KeyChannel::Signals k_signals;
+  ValueChannel::Signals v_signals;
+
+  __device__ void init(const DecodeParams& p) {
+    k_signals.init(kConsumerWarps / p.records_each);
+    v_signals.init(kConsumerWarps / p.records_each);
+  }
+
+  __device__ KeyChannel k() { return {k_tiles, k_signals}; }
+  __device__ ValueChannel v() { return {v_tiles, v_signals}; }
+};
+
+struct Member {
+  int row_tile, kv_head, team;
+
+  __device__ explicit Member(const DecodeParams& p)
+      : row_tile(blockIdx.x % p.row_tiles),
+        kv_head(blockIdx.x / p.row_tiles % p.kv_heads),
+        team(blockIdx.x / p.row_tiles / p.kv_heads) {}
+};
+
+// Where one copy starts. A page stands for a batch entry whose sequence ends with the page's keys.
+struct Box {
+  Span span;
+  int batch, start;
+};
+
+__device__ Box box_at(const DecodeParams& p, const Stretch& stretch, int key) {
+  const Span& keys = stretch.tile.keys;
+  if (!p.pages.table) return {keys, stretch.batch, key};
+  if (key >= keys.length) return {};
+  const int size = p.pages.size, column = key / size, top = column * size;
+  const int page = p.pages.table[stretch.batch * p.pages.table_batch_stride + column];
+  return {{0, size, min(keys.length - top, size)}, page, key - top};
+}
+
+// A lane copies each box of a tile, and looks up its page a step ahead.
+__device__ void load_tiles(const DecodeParams& p, Shared& shared) {
+  const Member member(p);
+  const int row = lane() * p.box_rows;
+  const bool has_box = row < kStreamedRows;
+  const int entries = p.pages.table ? p.pages.count : p.batch;
+  uint32_t step = 0;
+  const auto fill = [&](auto channel, const RaggedMap& from, const Box& box) {
+    Barrier& filled = channel.expect(step, sizeof(channel[step]));
+    // A bad table must not send a copy outside the cache.
+    const int batch = min(max(box.batch, 0), entries - 1);
+    if (has_box) channel[step].load(from, box.span, batch, member.kv_head, box.start, filled, row);
+  };
+  Shares(p).for_each_stretch(member.team, [&](const Stretch& stretch) {
+    int key = stretch.start + (has_box ? row : 0);
+    Box next = box_at(p, stretch, key);
+    for (int left = stretch.steps; left > 0; --left, ++step) {
+      const Box box = next;
+      next = box_at(p, stretch, key += kStreamedRows);
+      fill(shared.k(), p.k, box);
+      fill(shared.v(), p.v, box);
+    }
+  });
+}
+
+// Two warpgroups take 64 rows each. With no more than 64 in all, they take alternate key tiles.
+class Consumer {
+ public:
+  __device__ Consumer(const DecodeParams& p, Shared& shared, int consumer)
+      : p_(p), shared_(shared), member_(p), consumer_(consumer), turn_(consumer % p.records_each) {}
+
+  __device__ __forceinline__ void run() {
+    uint32_t step = 0;
+    Shares(p_).for_each_stretch(member_.team, [&](const Stretch& stretch) {
+      load_queries(stretch);
+      softmax_ = {};
+      out_.clear();
+      for (int n = (turn_ + step) % p_.records_each; n < stretch.steps; n += p_.records_each)
+        take_in(stretch, step + n, stretch.start + n * kStreamedRows);
+      write_record(stretch);
+      step += stretch.steps;
+    });
+  }
+
+ private:
+  struct Row {
+    int query, head;
+  };
+
+  // Of the warpgroup's 64.
+  __device__ Row row_at(int index) const {
+    const int row = member_.row_tile * kOwnRows + (consumer_ - turn_) * kWarpgroupRows + index;
+    return {row / p_.heads_per_kv, member_.kv_head * p_.heads_per_kv + row % p_.heads_per_kv};
+  }
+
+  __device__ bool is_token(const Stretch& stretch, const Row& row) const {
+    return row.query < min(stretch.tile.queries.length, p_.most_queries);
+  }
+
+  // The rows of a group are no box, so the threads copy them.
+  __device__ void load_queries(const Stretch& stretch) {
+    constexpr int kRowsAtOnce = kWarpgroupThreads / 8;
+    QueryTile& q = shared_.q_tiles[consumer_];
+    const int first = threadIdx.x % kWarpgroupThreads / 8, chunk = threadIdx.x % 8;
+    uint4 chunks[kWarpgroupRows / kRowsAtOnce][QueryTile::kPanels];
+#pragma unroll
+    for (int n = 0; n < kWarpgroupRows / kRowsAtOnce; ++n) {
+      const Row row = row_at(first + n * kRowsAtOnce);
+      const uint16_t* const source = row_address<uint16_t>(p_.q_rows, stretch.batch, row.head,
+                                                           stretch.tile.queries.origin + row.query);
+#pragma unroll
+      for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
+        const int channel = panel * kPanelChannels + 8 * chunk;
+        chunks[n][panel] = is_token(stretch, row) && channel < p_.head_dim_qk
+                               ? *reinterpret_cast<const uint4*>(source + channel)
+                               : uint4{};
+      }
+    }
+    sync_warpgroup(consumer_);
+#pragma unroll
+    for (int n = 0; n < kWarpgroupRows / kRowsAtOnce; ++n) {
+#pragma unroll
+      for (int panel = 0; panel < QueryTile::kPanels; ++panel)
+        q.set_chunk(panel, first + n * kRowsAtOnce, chunk, chunks[n][panel]);
+    }
+    publish_to_async_units();
+    sync_warpgroup(consumer_);
+  }
+
+  __device__ void take_in(const Stretch& stretch, uint32_t step, int start) {
+    Fragment<kStreamedRows> scores;
+    shared_.k().wait(step);
+    start_row_products<kHeadDimQK>(scores, shared_.q_tiles[consumer_].corner(),
+                                   shared_.k()[step].corner());
+    finish<0>(scores);
+    shared_.k().release(step);
+
+    if (p_.has_softcap) apply_softcap(p_, scores);
+    if (p_.has_alibi) penalise_distance(scores, stretch, start);
+    hide_unseen(scores, stretch, start);
+    softmax_.take_in(scores, p_.unit, p_.peak_slack);
+    softmax_.rescale(out_);
+
+    PackedFragment<kStreamedRows> weights;
+    weights.round_from(scores);
+    shared_.v().wait(step);
+    start_weighted_sum(out_, weights, shared_.v()[step].corner());
+    finish<0>(out_, weights);
+    shared_.v().release(step);
+  }
+
+  // Unlike in apply_alibi, each row has its own head.
+  __device__ void penalise_distance(Fragment<kStreamedRows>& scores, const Stretch& stretch,
+                                    int start) const {
+    float penalty[2], corner[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row& row = rows_[half];
+      penalty[half] = __fdividef(-alibi_slope(p_, stretch.batch, row.head), p_.unit);
+      corner[half] = row.query + diagonal_of(p_, stretch.tile) - start - fragment_first_column();
+    }
+    scores.for_each([&](float& score, int half, int column) {
+      score = fmaf(penalty[half], fabsf(corner[half] - column), score);
+    });
+  }
+
+  // Rows that are no token see what they like, as nothing keeps them.
+  __device__ void hide_unseen(Fragment<kStreamedRows>& scores, const Stretch& stretch,
+                              int start) const {
+    const Band& band = stretch.band;
+    const int keys = stretch.tile.keys.length;
+    if (start >= p_.most_queries - 1 + band.lowest &&
+        start + kStreamedRows <= min(band.highest + 1, keys)) {
+      return;
+    }
+    hide_outside(scores, [&](int half) {
+      const int query = rows_[half].query;
+      return Columns{query + band.lowest - start, min(query + band.highest + 1, keys) - start};
+    });
+  }
+
+  __device__ void write_record(const Stretch& stretch) {
+    const int64_t record = first_record(p_, stretch.batch, member_.team) + turn_;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Partial partial{softmax_.peak[half], softmax_.row_total(half)};
+      if (!is_token(stretch, rows_[half])) continue;
+      const int64_t place = place_in_records(p_, record, rows_[half].query, rows_[half].head);
+      if (fragment_first_column() == 0) p_.partials[place] = partial;
+      float* const sums = p_.sums + place * p_.head_dim_v + fragment_first_column();
+#pragma unroll
+      for (int column = 0; column < kHeadDimV; column += 8) {
+        if (column >= p_.head_dim_v) continue;
+        *reinterpret_cast<float2*>(sums + column) = {out_.at(half, column),
+                                                     out_.at(half, column + 1)};
+      }
+    }
+  }
+
+  const DecodeParams& p_;
+  Shared& shared_;
+  const Member member_;
+  const int consumer_, turn_;
+  const Row rows_[2] = {row_at(fragment_row(0)), row_at(fragment_row(1))};
+  OnlineSoftmax softmax_;
+  Fragment<kHeadDimV> out_;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention(const __grid_constant__ DecodeParams p) {
+  divide_warps<Shared, kLoaderRegisters>(
+      p,
+      [&](Shared& shared, int warp) {
+        if (warp == 0) load_tiles(p, shared);
+        if (warp == 1 && blockIdx.x == 0) Shares(p).write_ranges();
+      },
+      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
+}
+
+}  // namespace te_rocm::hopper

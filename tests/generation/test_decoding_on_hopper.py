@@ -1,0 +1,147 @@
+"""What is particular to the decoding kernels of `ck-v3`, on the emulated Hopper and a real one."""
+
+import random
+
+import emulation
+import pytest
+import torch
+from decoding_cases import (
+    FEATURES,
+    SMALL,
+    STEP,
+    WHOLE,
+    assert_bad_pages_are_clamped,
+    every_store,
+    paging,
+)
+from judge import Target, check, make_inputs, paged, run, unwritten_is_nan
+
+import transformer_engine_rocm.pytorch as te
+
+WIDE = SMALL.but(heads=10, queries=8, lengths_q=(8, 5))
+
+
+def check_decoding(case, target):
+    forward, *_ = check(case, target)
+    assert forward.kernel.startswith("hopper_decode_sweep")
+    return forward.kernel
+
+
+def crowd(batch, keys, seed=0):
+    """Sequences of all lengths, many of them without queries or without keys."""
+    draw = random.Random(seed)
+    return STEP.but(
+        batch=batch,
+        heads=2,
+        kv_heads=1,
+        keys=keys,
+        lengths_q=tuple(draw.randint(0, 3) for _ in range(batch)),
+        lengths_kv=(keys, *(draw.choice([0, 9, draw.randint(1, keys)]) for _ in range(batch - 1))),
+    )
+
+
+@pytest.mark.parametrize("case", [SMALL, WIDE], ids=["alternate keys", "divide rows"])
+@pytest.mark.parametrize(
+    ("qk", "v", "sizes"),
+    [(64, 64, "d64"), (104, 128, "d128"), (192, 128, "d192v128"), (256, 248, "d256")],
+)
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+def test_each_image(hopper_target, dtype, name, qk, v, sizes, case):
+    kernel = check_decoding(case.but(dtype=dtype, head_dim=qk, head_dim_v=v), hopper_target)
+    assert kernel == f"hopper_decode_sweep_any_{name}_{sizes}"
+
+
+@every_store
+@pytest.mark.parametrize("name", FEATURES)
+def test_features(hopper_target, name, page_size):
+    with paging(page_size):
+        check_decoding(FEATURES[name], hopper_target)
+
+
+@pytest.mark.parametrize("page_size", [16, 96, 1000])
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_pages_of_any_multiple_of_eight(hopper_target, head_dim, page_size):
+    with paged(page_size):
+        check_decoding(WIDE.but(head_dim=head_dim, window=(200, 0)), hopper_target)
+
+
+@pytest.mark.parametrize("tensor_format", ["bshd", "thd"])
+def test_teams_run_on_through_more_sequences_than_a_warp_has_lanes(hopper_target, tensor_format):
+    case = crowd(70, 260).but(format=tensor_format, softmax_type="learnable")
+    check_decoding(
+        case.but(gaps=True, spare_rows=40) if tensor_format == "thd" else case, hopper_target
+    )
+
+
+def test_a_batch_without_any_key(hopper_target):
+    check_decoding(STEP.but(lengths_kv=(0, 0, 0)), hopper_target)
+
+
+@pytest.mark.parametrize(
+    "case", [WHOLE.but(heads=2, kv_heads=1, keys=2400), WIDE.but(keys=2400, lengths_kv=(2400, 700))]
+)
+def test_a_backward_follows_keys_that_lap_the_buffers(hopper_target, case):
+    check_decoding(case.but(head_dim=256, gradients=("q", "k", "v")), hopper_target)
+
+
+def test_bad_pages_stay_inside_the_cache(hopper_target):
+    assert_bad_pages_are_clamped(hopper_target, STEP)
+
+
+@pytest.mark.parametrize("offsets", [[0, 900, 5], [-7, 3, 6], [4, 2, 2**31 - 1], [300, 0, 300]])
+def test_unchecked_bad_lengths_stay_inside_their_tensors(hopper_target, offsets):
+    around = torch.full((3000, 2, 64), 1e6, dtype=torch.bfloat16, device=hopper_target.device)
+    x = around[1000:1300].zero_()
+    cu = torch.tensor(offsets, dtype=torch.int32, device=x.device)
+    lengths = {"cu_seqlens_q": cu, "cu_seqlens_kv": cu, "max_seqlen_q": 4}
+    with unwritten_is_nan(), te.record_attention() as calls:
+        out = te.attention(
+            x, x, x, qkv_format="thd", attn_mask_type="padding", **lengths, backend="ck-v3"
+        )
+    assert calls[0].kernel.startswith("hopper_decode_sweep") and not out.nan_to_num().any()
+
+
+@pytest.mark.parametrize(("case", "page_size"), [(STEP, 20), (WHOLE.but(queries=17), 64)])
+def test_other_paged_calls_are_refused(hopper_target, case, page_size):
+    inputs = make_inputs(case, hopper_target.device)
+    with paged(page_size), pytest.raises(ValueError, match="paged KV cache only when decoding"):
+        run(inputs, hopper_target.backend)
+
+
+@pytest.mark.emulated_hopper
+@pytest.mark.parametrize("case", [crowd(6, 1000), WIDE], ids=["alternate keys", "divide rows"])
+@pytest.mark.parametrize("name", emulation.HARSH_SCHEDULES)
+def test_any_order_of_warps_gives_the_same_bits(name, case):
+    inputs = make_inputs(case.but(head_dim=256), "cpu")
+    with paged(32):
+        expected = run(inputs, "ck-v3")["out"]
+        with emulation.schedule(**emulation.HARSH_SCHEDULES[name]):
+            assert torch.equal(run(inputs, "ck-v3")["out"], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
+@pytest.mark.parametrize(
+    "case",
+    [
+        WHOLE.but(queries=1, heads=8, kv_heads=1, keys=100_000),
+        WHOLE.but(queries=16, heads=64, kv_heads=8, keys=9000, bias_type="alibi"),
+        WHOLE.but(queries=2, heads=72, kv_heads=72, keys=3000),
+        WHOLE.but(queries=16, heads=160, kv_heads=1, keys=3000),
+        crowd(300, 2000).but(heads=16, kv_heads=4),
+    ],
+    ids=["a team a block", "wide", "teams in rounds", "many row tiles", "crowd"],
+)
+def test_a_full_gpu_is_right_and_repeats_a_thousand_times(case, head_dim):
+    target = Target("ck-v3", "cuda").or_skip()
+    if torch.version.hip:
+        pytest.skip("needs a Hopper GPU")
+    inputs = make_inputs(
+        case.but(head_dim=head_dim, head_dim_v=128 if head_dim == 192 else None, lse=False), "cuda"
+    )
+    assert check(inputs.case, target, inputs)[0].kernel.startswith("hopper_decode_sweep")
+    first = run(inputs, target.backend)["out"]
+    differences = torch.zeros((), dtype=torch.int64, device="cuda")
+    for _ in range(1000):
+        differences += (te.attention(**inputs.arguments(), backend=target.backend) != first).sum()
+    assert differences.item() == 0
