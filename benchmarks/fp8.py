@@ -9,13 +9,12 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor
 
 import transformer_engine_rocm.pytorch as te
-from benchmarks.gpu import last_head_error, median_ms
+from benchmarks.gpu import last_head_error, median_ms, time_in_turns
 from benchmarks.inputs import Inputs, make_inputs
 from benchmarks.workloads import Workload
 from transformer_engine_rocm.common.recipe import Float8CurrentScaling
@@ -74,12 +73,6 @@ def checked_passes(
     return forward, both
 
 
-def time_in_turns(*runs: Callable[[], object]) -> list[float]:
-    """Milliseconds. The GPU's clock falls under load, so no run may always have the cool start."""
-    rounds = [[median_ms(run) for run in runs] for _ in range(_ROUNDS)]
-    return [median(times) for times in zip(*rounds, strict=True)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", help="for FP8; by default the selector's choice")
@@ -93,7 +86,7 @@ def main() -> None:
     for w in WORKLOADS:
         x = make_inputs(w)
         plain, in_fp8 = checked_passes(w, x, None, False), checked_passes(w, x, args.backend, True)
-        pairs = map(time_in_turns, plain, in_fp8)
+        pairs = map(partial(time_in_turns, rounds=_ROUNDS), plain, in_fp8)
         figures = " ".join(f"{bf16:8.3f}{fp8:8.3f}{bf16 / fp8:8.2f}" for bf16, fp8 in pairs)
         cast = median_ms(partial(te.cast_to_fp8, x.q, qkv_format="bshd"))
         print(f"{w.name:10}{figures}{cast:11.3f}", flush=True)

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 from unittest import mock
 
@@ -28,6 +28,7 @@ from benchmarks.workloads import DENSE, FEATURED, Workload
 
 OURS = "ours"
 _LARGEST_ERROR = 0.02
+_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def ours(w: Workload, x: Inputs, backend: str | None) -> Passes:
     if w.alibi:
         options |= {"core_attention_bias_type": "alibi", "alibi_slopes": x.slopes}
     with te.record_attention() as calls:
-        passes = with_autograd(lambda: module(x.q, x.k, x.v, **options).view_as(x.d_out), x)
+        passes = with_autograd(lambda: module(x.q, x.k, x.v, **options), x)
     if calls[0].backend in ("flash", "unfused"):
         raise SystemExit(f"{w.name} ran on {calls[0].backend}, which is not our kernel")
     return passes
@@ -76,7 +77,7 @@ def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
     """Relative error of the first sequence's last head against float32."""
     n = w.lengths[0] if w.lengths else min(w.seq, 4096)
     q, k, v, got = (
-        (t if w.lengths else t[0])[:, -1].detach().float() for t in (x.q, x.k, x.v, out)
+        (t if w.lengths else t[0])[:, -1].detach().float() for t in (x.q, x.k, x.v, out.view_as(x.d_out))
     )
     q, got = q[:n], got[:n]
     if w.causal or w.lengths:
@@ -102,27 +103,42 @@ def median_ms(run: Callable[[], object]) -> float:
     return float(do_bench(run, warmup=20, rep=100, return_mode="median"))
 
 
-def _time(w: Workload, x: Inputs, name: str, passes: Passes) -> Timing:
+def time_in_turns(*runs: Callable[[], object], rounds: int = _ROUNDS) -> list[float]:
+    """Milliseconds. The GPU's clock falls under load, so no run may always have the cool start."""
+    table = [[median_ms(run) for run in runs] for _ in range(rounds)]
+    return [median(times) for times in zip(*table, strict=True)]
+
+
+def _checked(w: Workload, x: Inputs, name: str, passes: Passes) -> float | None:
+    """Runs both passes, and gives the forward's error."""
     forward, backward = passes
-    error = None if w.dropout else last_head_error(w, x, forward())
+    out = forward()
+    error = None if w.dropout else last_head_error(w, x, out)
     if error is not None and not error < _LARGEST_ERROR:
         raise RuntimeError(f"{name} is off by {error:.1e} on {w.name}")
-    return Timing(
-        w.name, name, median_ms(forward), median_ms(backward) if backward else None, error
-    )
+    if backward:
+        backward()
+    return error
 
 
 def measure(w: Workload, peers: Sequence[str], backend: str | None) -> list[Timing]:
     x = make_inputs(w)
-    timings = [_time(w, x, OURS, ours(w, x, backend))]
+    contenders = {OURS: ours(w, x, backend)}
+    errors = {OURS: _checked(w, x, OURS, contenders[OURS])}
     for name in peers:
         try:
-            timings.append(_time(w, x, name, PEERS[name](w, x)))
+            passes = PEERS[name](w, x)
+            errors[name], contenders[name] = _checked(w, x, name, passes), passes
         except NotImplementedError:
             continue
         except Exception as failure:  # A peer's refusal is a result, not a reason to stop.
             print(f"{w.name}: {name} failed: {str(failure).strip()[:70]!r}", flush=True)
-    return timings
+    runs = [run for passes in contenders.values() for run in passes if run]
+    ms = dict(zip(runs, time_in_turns(*runs), strict=True))
+    return [
+        Timing(w.name, name, ms[forward], ms[backward] if backward else None, errors[name])
+        for name, (forward, backward) in contenders.items()
+    ]
 
 
 def ratio(timings: Sequence[Timing]) -> float | None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from benchmarks.workloads import Workload
 
-# `forward()` gives the output in the inputs' layout. `backward()` computes every input gradient,
-# and is None where there is no backward.
+# `forward()` gives the output in the inputs' layout, perhaps with merged heads. `backward()`
+# computes every input gradient, and is None where there is no backward.
 Passes = tuple[Callable[[], Tensor], Callable[[], object] | None]
 
 
@@ -55,5 +55,6 @@ def make_inputs(w: Workload, dtype: torch.dtype = torch.bfloat16, device: str = 
 
 
 def with_autograd(forward: Callable[[], Tensor], x: Inputs) -> Passes:
-    out = forward()
-    return forward, lambda: torch.autograd.grad(out, x.trainable(), x.d_out, retain_graph=True)
+    out, leaves = forward(), x.trainable()
+    d_out = x.d_out.view_as(out)
+    return forward, lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)

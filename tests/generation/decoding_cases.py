@@ -72,7 +72,7 @@ def assert_bad_pages_are_clamped(target, *cases):
         inputs = make_inputs(case, target.device)
         *stores, table = into_pages([inputs.tensors[name] for name in "kv"], page_size)
         k, v = (store.nan_to_num() for store in stores)
-        table[0, :4] = torch.tensor([-1, len(k), 2**31 - 1, -(2**31)])
+        table[0, :4] = torch.tensor([-1, len(k), 2**31 - 1, -(2**31)])[: table.shape[1]]
         with te.record_attention() as calls, target.chosen_by_flags():
             outs = [low_level(inputs, k, v, each) for each in (table, table.clamp(0, len(k) - 1))]
         assert calls[0].backend == target.backend

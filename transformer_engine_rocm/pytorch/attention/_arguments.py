@@ -300,16 +300,17 @@ def _lengths(
         name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
         other_way = "" if packed_q or packed_kv else ", or a padding mask type and attention_mask"
         raise ValueError(f"{name} is None; expected int32 cumulative lengths{other_way}")
+    check_tensor("cu_seqlens_q", cu_q, q, (torch.int32,))
     if batch < 0:
-        batch = max(check_tensor("cu_seqlens_q", cu_q, q, (torch.int32,)).numel() - 1, 0)
+        batch = max(cu_q.numel() - 1, 0)
+    check_shape("cu_seqlens_q", cu_q, (batch + 1,), "batch size + 1")
     padded_q, padded_kv = padded_q if packed_q else None, padded_kv if packed_kv else None
     for name, tensor in (
-        ("cu_seqlens_q", cu_q),
         ("cu_seqlens_kv", cu_kv),
         ("cu_seqlens_q_padded", padded_q),
         ("cu_seqlens_kv_padded", padded_kv),
     ):
-        if tensor is not None:
+        if tensor is not None and tensor is not cu_q:
             check_tensor(name, tensor, q, (torch.int32,))
             check_shape(name, tensor, (batch + 1,), "batch size + 1")
     return _Sequences(None, None, cu_q, cu_kv, padded_q, padded_kv), batch

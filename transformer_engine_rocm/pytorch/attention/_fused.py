@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from . import _launch
 from ._dropout import dropout_state, traced_dropout_state
 from ._problem import DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
-from ._tracing import is_eager, is_transformed
+from ._tracing import is_eager, is_plain, is_transformed
 
 _FIELD_COUNT = len(Problem._fields)
 # Programs exported by the first release pass these fields, so later ones have defaults.
@@ -90,15 +90,20 @@ def is_plain_backward(
     With create_graph the operator records a node that refuses a second derivative.
     """
     out, _, d_out, d_statistics = buffers
-    cotangents = (d_out, d_out if d_statistics is None else d_statistics)
-    if not (is_eager(*problem[:3]) and is_eager(out, *cotangents)) or torch.is_grad_enabled():
-        return False
-    return not any(map(_is_virtual, cotangents))
+    return (
+        is_eager(problem.q, problem.k, problem.v)
+        and is_plain(out)
+        and _is_real(d_out)
+        and (d_statistics is None or _is_real(d_statistics))
+        and not torch.is_grad_enabled()
+    )
 
 
-def _is_virtual(cotangent: Tensor) -> bool:
-    """Whether only the dispatcher can make it real: `is_grads_batched`'s, or autograd's zeros."""
-    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or cotangent._is_zerotensor()
+def _is_real(cotangent: Tensor) -> bool:
+    """Those of `is_grads_batched`, and autograd's zeros, become real only in the dispatcher."""
+    return is_plain(cotangent) and not (
+        torch._C._functorch.is_legacy_batchedtensor(cotangent) or cotangent._is_zerotensor()
+    )
 
 
 def _softmax_cancels_bias(problem: Problem) -> bool:

@@ -1,6 +1,7 @@
 """Allocates for the fused kernels and runs them, outside autograd."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,21 +62,24 @@ def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Buffers for q, k, v, bias and softmax_offset. Inputs that tile one buffer get one buffer."""
-    inputs = (problem.q, problem.k, problem.v, problem.bias, problem.softmax_offset)
-    packed = _packed_gradients(problem, wanted)
-    return [
-        packed[n] if n in packed else _like(tensor) if wanted[n] and tensor is not None else None
-        for n, tensor in enumerate(inputs)
-    ]
+    gradients = _packed_gradients(problem, wanted)
+    for n, is_wanted in enumerate(wanted):
+        if is_wanted and gradients[n] is None and (tensor := problem[n]) is not None:
+            gradients[n] = _like(tensor)
+    return gradients
 
 
-def _packed_gradients(problem: Problem, wanted: Sequence[bool]) -> dict[int, Tensor]:
-    for first in (0, 1):
-        members = (problem.q, problem.k, problem.v)[first:]
-        size = tiled_size(members) if all(wanted[first:3]) else None
-        if size is not None and all(member.stride(-1) == 1 for member in members):
-            return dict(enumerate(_same_views(members, size), first))
-    return {}
+def _packed_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
+    gradients: list[Tensor | None] = [None] * len(wanted)
+    # If k and v tile a buffer, they cannot both start it. Asking only that is much cheaper.
+    if problem.v.storage_offset() or problem.k.storage_offset():
+        for first in (0, 1):
+            members = (problem.q, problem.k, problem.v)[first:]
+            size = tiled_size(members) if all(wanted[first:3]) else None
+            if size is not None and all(member.stride(-1) == 1 for member in members):
+                gradients[first:3] = _same_views(members, size)
+                break
+    return gradients
 
 
 def _same_views(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
@@ -87,7 +91,7 @@ def _same_views(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
     ]
 
 
-def _like(tensor: Tensor) -> Tensor:
+def _like(tensor: Any) -> Tensor:
     """Keeps the order of the axes in memory where it can, which spares autograd a copy."""
     buffer = torch.empty_like(tensor)
     return buffer if buffer.stride(-1) == 1 else tensor.new_empty(tensor.shape)

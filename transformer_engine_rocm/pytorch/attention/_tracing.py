@@ -34,9 +34,13 @@ def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 def are_eager(*arguments: object) -> bool:
     """`is_eager` for every tensor among an operator's arguments."""
-    return not torch.compiler.is_compiling() and all(
-        is_eager(each, each, each) for each in arguments if isinstance(each, Tensor)
-    )
+    first, *others = [each for each in arguments if isinstance(each, Tensor)]
+    return is_eager(first, first, first) and all(map(is_plain, others))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """What `is_eager` asks of each tensor, which it spells out for speed."""
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
 
 
 def is_transformed() -> bool:
