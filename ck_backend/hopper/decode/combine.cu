@@ -35,22 +35,26 @@ struct Part {
   }
 };
 
-// A thread's place. Entries count as in Tile.
+// A thread's place. Adjacent lanes read adjacent channels. Entries count as in Tile, but entry 0,
+// which only a packed batch needs, comes last.
 struct Task {
   int combiner, channel, head, query, entry;
+  bool exists;
 
   __device__ explicit Task(const DecodeParams& p) {
-    uint32_t index = blockIdx.x * kCombineThreads + threadIdx.x;
+    const uint32_t width = 32 / p.combiners;
+    combiner = lane() / width;
+    uint32_t index = (blockIdx.x * kCombineThreads + threadIdx.x) / 32 * width + lane() % width;
     const auto take = [&](uint32_t count) {
       const int digit = index % count;
       index /= count;
       return digit;
     };
-    combiner = take(p.combiners);
     channel = take(p.head_dim_v / kCombineChannels) * kCombineChannels;
     head = take(p.heads);
     query = take(p.most_queries);
-    entry = index;
+    entry = index < p.batch ? index + 1 : 0;
+    exists = index <= p.batch;
   }
 };
 
@@ -69,7 +73,7 @@ __device__ Part join_records(const DecodeParams& p, const Task& task, const Reco
 #pragma unroll
     for (const Part& part : parts) whole.take_in(part, p.unit);
   }
-  for (int distance = 1; distance < p.combiners; distance *= 2)
+  for (int distance = 32 / p.combiners; distance < 32; distance *= 2)
     whole.take_in(whole.from_neighbour(distance), p.unit);
   return whole;
 }
@@ -107,9 +111,8 @@ __device__ void write_row(const DecodeParams& p, const Task& task, int row, cons
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ DecodeParams p) {
   const Task task(p);
-  const bool is_sequence = task.entry > 0 && task.entry <= p.batch;
-  const Span span = task.entry <= p.batch ? span_of(p.queries, task.entry, p.batch) : Span{};
-  const RecordRange range = is_sequence ? p.ranges[task.entry - 1] : RecordRange{};
+  const Span span = task.exists ? span_of(p.queries, task.entry, p.batch) : Span{};
+  const RecordRange range = task.entry > 0 ? p.ranges[task.entry - 1] : RecordRange{};
   Part whole = join_records(p, task, task.query < span.length ? range : RecordRange{});
   if (task.combiner > 0) return;
   // Gaps after a packed sequence may be of any length.

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kFewestSteps = 2;
 // So many of the multiprocessors can keep the memory busy.
 constexpr double kFullEnough = 0.8;
+constexpr int kMostCombiners = 32;  // a warp
 
 // At most; only the device knows the lengths.
 int64_t step_count(const Problem& problem, const Image& image) {
@@ -53,8 +54,8 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, voi
   p.teams = team_count(problem, problem.kv_heads * p.row_tiles, step_count(problem, image));
   p.records_each = rows <= kWarpgroupRows ? image.consumers : 1;
   const uint64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
-  p.combiners =
-      std::min<int>(std::bit_ceil<uint64_t>(ceil_div(usual_records, kCombineRecords)), 32);
+  p.combiners = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(usual_records, kCombineRecords)),
+                              kMostCombiners);
 
   const int64_t places = place_in_records(p, first_record(p, p.batch, p.teams - 1), 0, 0);
   p.ranges = workspace_.reserve<RecordRange>(p.batch);
@@ -63,7 +64,7 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, voi
 }
 
 int64_t DecodeLaunch::combine_threads() const {
-  return (problem_.batch + 1) * params_.most_queries * problem_.heads *
+  return (problem_.batch + problem_.queries.packed) * params_.most_queries * problem_.heads *
          (problem_.head_dim_v / kCombineChannels) * params_.combiners;
 }
 

@@ -63,27 +63,26 @@ __device__ Box box_at(const DecodeParams& p, const Stretch& stretch, int key) {
   return {{0, size, min(keys.length - top, size)}, page, key - top};
 }
 
-// A lane copies each box of a tile, and looks up its page a step ahead.
-__device__ void load_tiles(const DecodeParams& p, Shared& shared) {
+// A lane copies each box of a tile, and looks up its page a step ahead. The lanes' copies start
+// one after another, so K and V have a warp each.
+template <typename TileChannel>
+__device__ void load_tiles(const DecodeParams& p, const RaggedMap& from, TileChannel channel) {
   const Member member(p);
   const int row = lane() * p.box_rows;
   const bool has_box = row < kStreamedRows;
   const int entries = p.pages.table ? p.pages.count : p.batch;
   uint32_t step = 0;
-  const auto fill = [&](auto channel, const RaggedMap& from, const Box& box) {
-    Barrier& filled = channel.expect(step, sizeof(channel[step]));
-    // A bad table must not send a copy outside the cache.
-    const int batch = min(max(box.batch, 0), entries - 1);
-    if (has_box) channel[step].load(from, box.span, batch, member.kv_head, box.start, filled, row);
-  };
   Shares(p).for_each_stretch(member.team, [&](const Stretch& stretch) {
     int key = stretch.start + (has_box ? row : 0);
     Box next = box_at(p, stretch, key);
     for (int left = stretch.steps; left > 0; --left, ++step) {
       const Box box = next;
       next = box_at(p, stretch, key += kStreamedRows);
-      fill(shared.k(), p.k, box);
-      fill(shared.v(), p.v, box);
+      // A bad table must not send a copy outside the cache.
+      const int batch = min(max(box.batch, 0), entries - 1);
+      Barrier& filled = channel.expect(step, sizeof(channel[step]));
+      if (has_box)
+        channel[step].load(from, box.span, batch, member.kv_head, box.start, filled, row);
     }
   });
 }
@@ -92,7 +91,11 @@ __device__ void load_tiles(const DecodeParams& p, Shared& shared) {
 class Consumer {
  public:
   __device__ Consumer(const DecodeParams& p, Shared& shared, int consumer)
-      : p_(p), shared_(shared), member_(p), consumer_(consumer), turn_(consumer % p.records_each) {}
+      : p_(p),
+        shared_(shared),
+        member_(p),
+        consumer_(consumer),
+        phase_(consumer % p.records_each) {}
 
   __device__ __forceinline__ void run() {
     uint32_t step = 0;
@@ -100,7 +103,7 @@ class Consumer {
       load_queries(stretch);
       softmax_ = {};
       out_.clear();
-      for (int n = (turn_ + step) % p_.records_each; n < stretch.steps; n += p_.records_each)
+      for (int n = (phase_ + step) % p_.records_each; n < stretch.steps; n += p_.records_each)
         take_in(stretch, step + n, stretch.start + n * kStreamedRows);
       write_record(stretch);
       step += stretch.steps;
@@ -114,7 +117,7 @@ class Consumer {
 
   // Of the warpgroup's 64.
   __device__ Row row_at(int index) const {
-    const int row = member_.row_tile * kOwnRows + (consumer_ - turn_) * kWarpgroupRows + index;
+    const int row = member_.row_tile * kOwnRows + (consumer_ - phase_) * kWarpgroupRows + index;
     return {row / p_.heads_per_kv, member_.kv_head * p_.heads_per_kv + row % p_.heads_per_kv};
   }
 
@@ -160,10 +163,16 @@ class Consumer {
     finish<0>(scores);
     shared_.k().release(step);
 
+    // Warpgroups on the same keys would otherwise fall into step, and leave each unit half idle.
+    const bool takes_turns = p_.records_each == 1;
+    if (takes_turns) turns_.wait();
+    scores.pin();
     if (p_.has_softcap) apply_softcap(p_, scores);
     if (p_.has_alibi) penalise_distance(scores, stretch, start);
     hide_unseen(scores, stretch, start);
     softmax_.take_in(scores, p_.unit, p_.peak_slack);
+    scores.pin();
+    if (takes_turns) turns_.pass();
     softmax_.rescale(out_);
 
     PackedFragment<kStreamedRows> weights;
@@ -205,7 +214,7 @@ class Consumer {
   }
 
   __device__ void write_record(const Stretch& stretch) {
-    const int64_t record = first_record(p_, stretch.batch, member_.team) + turn_;
+    const int64_t record = first_record(p_, stretch.batch, member_.team) + phase_;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Partial partial{softmax_.peak[half], softmax_.row_total(half)};
@@ -225,7 +234,8 @@ class Consumer {
   const DecodeParams& p_;
   Shared& shared_;
   const Member member_;
-  const int consumer_, turn_;
+  const int consumer_, phase_;
+  const Turns<kConsumers> turns_{consumer_};
   const Row rows_[2] = {row_at(fragment_row(0)), row_at(fragment_row(1))};
   OnlineSoftmax softmax_;
   Fragment<kHeadDimV> out_;
@@ -238,8 +248,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   divide_warps<Shared, kLoaderRegisters>(
       p,
       [&](Shared& shared, int warp) {
-        if (warp == 0) load_tiles(p, shared);
-        if (warp == 1 && blockIdx.x == 0) Shares(p).write_ranges();
+        if (warp == 0) load_tiles(p, p.k, shared.k());
+        if (warp == 1) load_tiles(p, p.v, shared.v());
+        if (warp == 2 && blockIdx.x == 0) Shares(p).write_ranges();
       },
       [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
 }

@@ -152,9 +152,9 @@ struct Channel {
   }
 };
 
-// It uses the same barriers as Turns.
 __device__ inline void sync_warpgroup(int consumer) {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kWarpgroupThreads) : "memory");
+  constexpr int kAfterTurns = 4;  // Barriers 1 to 3 are those of Turns.
+  asm volatile("bar.sync %0, %1;" ::"r"(kAfterTurns + consumer), "n"(kWarpgroupThreads) : "memory");
 }
 
 // Consumer warpgroups take turns at starting their products, so that one's softmax runs while
