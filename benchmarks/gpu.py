@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -76,8 +77,9 @@ def ours(w: Workload, x: Inputs, backend: str | None) -> Passes:
 def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
     """Relative error of the first sequence's last head against float32."""
     n = w.lengths[0] if w.lengths else min(w.seq, 4096)
+    out = out.view_as(x.d_out)
     q, k, v, got = (
-        (t if w.lengths else t[0])[:, -1].detach().float() for t in (x.q, x.k, x.v, out.view_as(x.d_out))
+        (t if w.lengths else t[0])[:, -1].detach().float() for t in (x.q, x.k, x.v, out)
     )
     q, got = q[:n], got[:n]
     if w.causal or w.lengths:
@@ -105,8 +107,13 @@ def median_ms(run: Callable[[], object]) -> float:
 
 def time_in_turns(*runs: Callable[[], object], rounds: int = _ROUNDS) -> list[float]:
     """Milliseconds. The GPU's clock falls under load, so no run may always have the cool start."""
-    table = [[median_ms(run) for run in runs] for _ in range(rounds)]
-    return [median(times) for times in zip(*table, strict=True)]
+    times: list[list[float]] = [[] for _ in runs]
+    order = deque(range(len(runs)))
+    for _ in range(rounds):
+        for n in order:
+            times[n].append(median_ms(runs[n]))
+        order.rotate(max(len(runs) // rounds, 1))
+    return list(map(median, times))
 
 
 def _checked(w: Workload, x: Inputs, name: str, passes: Passes) -> float | None:

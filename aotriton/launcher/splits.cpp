@@ -23,12 +23,6 @@ int64_t resident_programs(const Image& image, const GpuInfo& gpu) {
   return each * std::max(gpu.compute_units, 1);
 }
 
-int64_t keys_in_view(const Problem& problem) {
-  const int64_t window = int64_t{window_reach(problem.window_left)} +
-                         window_reach(problem.window_right) + problem.queries.max_length;
-  return std::min(problem.keys.max_length, window);
-}
-
 }  // namespace
 
 // Programs run in rounds, and the last may leave much of the GPU idle. This takes the fewest splits

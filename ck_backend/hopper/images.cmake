@@ -45,7 +45,7 @@ foreach(dtype bf16 fp16)
   add_image(query_passes ${dtype} Plain 192 128 2 64 1 1)
   add_image(query_passes ${dtype} Plain 256 256 2 64 1 1)
   # These shapes were chosen with `python -m benchmarks.decode`.
-  add_image(decode_sweep ${dtype} Any 64 64 2 128 1 6)
+  add_image(decode_sweep ${dtype} Any 64 64 2 128 1 4)
   add_image(decode_sweep ${dtype} Any 128 128 2 64 1 6)
   add_image(decode_sweep ${dtype} Any 192 128 2 64 1 4)
   add_image(decode_sweep ${dtype} Any 256 256 2 64 1 2)

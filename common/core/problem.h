@@ -1,6 +1,7 @@
 // The problem as backends see it, and facts that several of them derive from it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -51,8 +52,8 @@ constexpr int64_t pair_extent(const Sequences& side) {
 inline constexpr int64_t kMaxDecodingQueries = 16;
 inline constexpr int64_t kMinDecodingKeys = 256;
 
-// Whether a validated problem's forward is a few queries on many keys, of the kind that aotriton
-// splits over the whole GPU.
+// Whether a validated problem's forward is a few queries on many keys, of the kind whose keys
+// our kernels split over the whole GPU.
 constexpr bool is_decoding(const Problem& problem) {
   return problem.queries.max_length <= kMaxDecodingQueries &&
          problem.keys.max_length >= kMinDecodingKeys && problem.dtype != kNVTEFloat32 &&
@@ -69,6 +70,13 @@ constexpr const int32_t* packed_starts(const Sequences& side) {
 // A window bound as a distance, which without a bound reaches every row.
 constexpr int32_t window_reach(int64_t bound) {
   return bound < 0 || bound > kMaxRows ? kMaxRows : bound;
+}
+
+// The most keys that the queries of one sequence see between them.
+constexpr int64_t keys_in_view(const Problem& problem) {
+  const int64_t window = int64_t{window_reach(problem.window_left)} +
+                         window_reach(problem.window_right) + problem.queries.max_length;
+  return std::min(problem.keys.max_length, window);
 }
 
 // The sink's score where it is not learnt.

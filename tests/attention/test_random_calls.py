@@ -32,10 +32,15 @@ def test_unfused_takes_the_same_calls(device, request):
 
 
 def draw_case(name):
-    """Half are aligned calls with few features, as the fastest kernels want; half are anything."""
+    """Half are aligned calls with few features, as the fastest kernels want; half are anything.
+
+    A tenth of each have a few queries on many keys.
+    """
     rng = random.Random(name)
     is_tidy = rng.random() < 0.5
     case = _draw_tidy_shapes(rng) if is_tidy else _draw_any_shapes(rng)
+    if random.Random(f"{name} decodes").random() < 0.1:
+        case = case.but(**_decoding_shapes(rng, case))
     case = case.but(seed=rng.getrandbits(32), sharpness=rng.choice([1, 1, 2, 4]))
     case = _draw_visibility(rng, case, is_tidy)
     for feature in FEATURES:
@@ -83,6 +88,14 @@ def _draw_any_shapes(rng):
         d_out_layout=rng.choice(["separate", "transposed", "unaligned", "strided_channels"]),
         transposed_pairs=rng.random() < 0.2,
     )
+
+
+def _decoding_shapes(rng, case):
+    return {
+        "heads": case.kv_heads * rng.choice([1, 3, 4, 8, 11]),
+        "queries": rng.choice([1, 16, rng.randint(1, 16)]),
+        "keys": rng.randint(256, 1500),
+    }
 
 
 def _draw_visibility(rng, case, is_tidy):

@@ -1,6 +1,7 @@
 """What is particular to the decoding kernels of `ck-v3`, on the emulated Hopper and a real one."""
 
 import random
+from unittest import mock
 
 import emulation
 import pytest
@@ -17,6 +18,7 @@ from decoding_cases import (
 from judge import Target, check, make_inputs, paged, run, unwritten_is_nan
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm.pytorch.attention import _launch
 
 WIDE = SMALL.but(heads=10, queries=8, lengths_q=(8, 5))
 
@@ -82,6 +84,29 @@ def test_a_batch_without_any_key(hopper_target):
 )
 def test_a_backward_follows_keys_that_lap_the_buffers(hopper_target, case):
     check_decoding(case.but(head_dim=256, gradients=("q", "k", "v")), hopper_target)
+
+
+def test_a_step_without_any_query_or_window(hopper_target):
+    case = SMALL.but(format="thd", lengths_q=(0, 0), spare_rows=4, window=(0, 0))
+    check_decoding(case, hopper_target)
+
+
+def test_the_workspace_follows_the_query_rows_and_not_the_longest_step(hopper_target):
+    case = STEP.but(
+        format="thd",
+        batch=200,
+        queries=16,
+        lengths_q=(16, *[1] * 199),
+        lengths_kv=(410, *[1] * 199),
+    )
+    inputs = make_inputs(case, hopper_target.device)
+    with mock.patch.object(
+        _launch, "allocate_workspace", wraps=_launch.allocate_workspace
+    ) as allocate:
+        (call,) = check(case, hopper_target, inputs)
+    (_, size), _ = allocate.call_args
+    padded_sums = case.batch * case.queries * case.heads * case.head_dim * 4
+    assert call.kernel.startswith("hopper_decode_sweep") and size < padded_sums
 
 
 def test_bad_pages_stay_inside_the_cache(hopper_target):

@@ -35,38 +35,58 @@ struct Part {
   }
 };
 
-// A thread's place. Adjacent lanes read adjacent channels. Entries count as in Tile, but entry 0,
-// which only a packed batch needs, comes last.
+// How many packed sequences start at or before this row, which is the entry that owns it.
+__device__ int entry_of(const DecodeParams& p, int row) {
+  int low = 0;
+  for (int high = p.batch; low < high;) {
+    const int middle = (low + high) / 2;
+    if (p.queries.starts[middle] <= row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// What a thread works on. Adjacent lanes read adjacent channels.
 struct Task {
-  int combiner, channel, head, query, entry;
-  bool exists;
+  int combiner, channel, head;
+  int flat_row;  // counted through all batch entries
+  int batch, row;
+  TeamRange teams{};  // none if the row is no token
 
   __device__ explicit Task(const DecodeParams& p) {
-    const uint32_t width = 32 / p.combiners;
+    const uint32_t width = 32 / p.combiners, pieces = p.head_dim_v / kCombineChannels;
+    const uint32_t index =
+        (blockIdx.x * kCombineThreads + threadIdx.x) / 32 * width + lane() % width;
     combiner = lane() / width;
-    uint32_t index = (blockIdx.x * kCombineThreads + threadIdx.x) / 32 * width + lane() % width;
-    const auto take = [&](uint32_t count) {
-      const int digit = index % count;
-      index /= count;
-      return digit;
-    };
-    channel = take(p.head_dim_v / kCombineChannels) * kCombineChannels;
-    head = take(p.heads);
-    query = take(p.most_queries);
-    entry = index < p.batch ? index + 1 : 0;
-    exists = index <= p.batch;
+    channel = index % pieces * kCombineChannels;
+    head = index / pieces % p.heads;
+    flat_row = index / pieces / p.heads;
+    batch = flat_row / p.queries.rows;
+    row = flat_row % p.queries.rows;
+    if (flat_row >= p.query_rows) return;
+
+    const int entry = p.queries.starts ? entry_of(p, row) : batch + 1;
+    const Span span = span_of(p.queries, entry, p.batch);
+    const TeamRange range = p.ranges[max(entry - 1, 0)];
+    if (row >= span.origin && row - span.origin < min(span.length, p.most_queries)) teams = range;
   }
 };
 
-__device__ Part join_records(const DecodeParams& p, const Task& task, const RecordRange& range) {
+__device__ Part join_records(const DecodeParams& p, const Task& task) {
+  const int records = task.teams.count * p.records_each;
   Part whole;
-  for (int first = task.combiner; first < range.count; first += kCombineRecords * p.combiners) {
+  for (int first = task.combiner; first < records; first += kCombineRecords * p.combiners) {
     Part parts[kCombineRecords];
 #pragma unroll
     for (int n = 0; n < kCombineRecords; ++n) {
       const int record = first + n * p.combiners;
-      if (record >= range.count) continue;
-      const int64_t place = place_in_records(p, range.first + record, task.query, task.head);
+      if (record >= records) continue;
+      const int team = p.records_each == 1 ? record : record / 2;
+      const int64_t place = place_of(p, task.flat_row, task.head, task.teams.first + team,
+                                     record - team * p.records_each);
       parts[n] = {p.partials[place],
                   *reinterpret_cast<const Channels*>(p.sums + place * p.head_dim_v + task.channel)};
     }
@@ -78,8 +98,7 @@ __device__ Part join_records(const DecodeParams& p, const Task& task, const Reco
   return whole;
 }
 
-__device__ void write_row(const DecodeParams& p, const Task& task, int row, const Part& whole) {
-  const int batch = max(task.entry - 1, 0);
+__device__ void write_row(const DecodeParams& p, const Task& task, const Part& whole) {
   const float sink = p.sinks ? p.sinks[task.head] : p.fixed_sink;
   const RowResult result = finish_row(whole.softmax.peak, whole.softmax.total, p.unit, sink);
   uint32_t pairs[kCombineChannels / 2];
@@ -90,16 +109,16 @@ __device__ void write_row(const DecodeParams& p, const Task& task, int row, cons
     pairs[i / 2] = pack(low, high);
     if (!p.out_residual.data) continue;
     float* const residual =
-        row_address<float>(p.out_residual, batch, task.head, row) + task.channel;
+        row_address<float>(p.out_residual, task.batch, task.head, task.row) + task.channel;
     residual[i] = low - unpack(pairs[i / 2]).x;
     residual[i + 1] = high - unpack(pairs[i / 2]).y;
   }
-  *reinterpret_cast<uint4*>(row_address<uint16_t>(p.out, batch, task.head, row) + task.channel) = {
-      pairs[0], pairs[1], pairs[2], pairs[3]};
+  *reinterpret_cast<uint4*>(row_address<uint16_t>(p.out, task.batch, task.head, task.row) +
+                            task.channel) = {pairs[0], pairs[1], pairs[2], pairs[3]};
 
   const auto write = [&](const NVTEAttnRows& column, float value) {
     if (column.data && task.channel == 0)
-      *row_address<float>(column, batch, task.head, row) = value;
+      *row_address<float>(column, task.batch, task.head, task.row) = value;
   };
   write(p.lse, result.lse);
   write(p.lse_residual, result.residual);
@@ -111,15 +130,8 @@ __device__ void write_row(const DecodeParams& p, const Task& task, int row, cons
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ DecodeParams p) {
   const Task task(p);
-  const Span span = task.exists ? span_of(p.queries, task.entry, p.batch) : Span{};
-  const RecordRange range = task.entry > 0 ? p.ranges[task.entry - 1] : RecordRange{};
-  Part whole = join_records(p, task, task.query < span.length ? range : RecordRange{});
-  if (task.combiner > 0) return;
-  // Gaps after a packed sequence may be of any length.
-  for (int query = task.query; query < span.extent; query += p.most_queries) {
-    write_row(p, task, span.origin + query, whole);
-    whole = {};
-  }
+  const Part whole = join_records(p, task);
+  if (task.combiner == 0 && task.flat_row < p.query_rows) write_row(p, task, whole);
 }
 
 }  // namespace te_rocm::hopper

@@ -1,7 +1,6 @@
 #include "launch.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "runtime/gpu_runtime.h"
@@ -14,14 +13,17 @@ constexpr int64_t kFewestSteps = 2;
 // So many of the multiprocessors can keep the memory busy.
 constexpr double kFullEnough = 0.8;
 constexpr int kMostCombiners = 32;  // a warp
+// With more threads than the GPU runs at once, dividing a row's records gains nothing.
+constexpr int64_t kCombineThreadsAtOnce = 1 << 17;
 
 // At most; only the device knows the lengths.
 int64_t step_count(const Problem& problem, const Image& image) {
-  const int64_t window = int64_t{window_reach(problem.window_left)} +
-                         window_reach(problem.window_right) + problem.queries.max_length;
-  const int64_t keys = std::min(problem.keys.max_length, window);
-  return std::min<int64_t>(problem.batch * ceil_div(keys, image.streamed_rows),
+  return std::min<int64_t>(problem.batch * ceil_div(keys_in_view(problem), image.streamed_rows),
                            tile_capacity(problem, problem.keys, image.streamed_rows));
+}
+
+int64_t query_rows(const Problem& problem) {
+  return problem.queries.rows * (problem.queries.packed ? 1 : problem.batch);
 }
 
 // As many as run at once, or more if that would leave much of the GPU idle.
@@ -29,7 +31,7 @@ int64_t team_count(const Problem& problem, int64_t members, int64_t steps) {
   const int64_t units = gpu_runtime()->info(problem.device_index).compute_units;
   int64_t teams = std::max<int64_t>(units / members, 1);
   while (teams * members < kFullEnough * round_up(teams * members, units)) ++teams;
-  return std::min(teams, ceil_div(steps, kFewestSteps));
+  return std::clamp<int64_t>(ceil_div(steps, kFewestSteps), 1, teams);
 }
 
 }  // namespace
@@ -45,6 +47,7 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, voi
   p.pages = problem.pages;
   p.box_rows = std::gcd(problem.pages.size, image.streamed_rows);
   p.most_queries = std::max<int64_t>(problem.queries.max_length, 1);
+  p.query_rows = query_rows(problem);
   p.has_softcap = features_of(problem) & kSoftcap;
   p.has_alibi = features_of(problem) & kAlibi;
 
@@ -53,19 +56,22 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, voi
   p.row_tiles = ceil_div(rows, image.own_rows());
   p.teams = team_count(problem, problem.kv_heads * p.row_tiles, step_count(problem, image));
   p.records_each = rows <= kWarpgroupRows ? image.consumers : 1;
-  const uint64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
-  p.combiners = std::min<int>(std::bit_ceil<uint64_t>(ceil_div(usual_records, kCombineRecords)),
-                              kMostCombiners);
+  const int64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
+  p.combiners = 1;
+  while (p.combiners * kCombineRecords < usual_records && p.combiners < kMostCombiners &&
+         2 * combine_threads() <= kCombineThreadsAtOnce) {
+    p.combiners *= 2;
+  }
 
-  const int64_t places = place_in_records(p, first_record(p, p.batch, p.teams - 1), 0, 0);
-  p.ranges = workspace_.reserve<RecordRange>(p.batch);
+  const int64_t places = place_of(p, query_rows(problem), 0, p.teams - 1, 0);
+  p.ranges = workspace_.reserve<TeamRange>(p.batch);
   p.partials = workspace_.reserve<Partial>(places);
   p.sums = workspace_.reserve<float>(places * p.head_dim_v);
 }
 
 int64_t DecodeLaunch::combine_threads() const {
-  return (problem_.batch + problem_.queries.packed) * params_.most_queries * problem_.heads *
-         (problem_.head_dim_v / kCombineChannels) * params_.combiners;
+  return query_rows(problem_) * problem_.heads * (problem_.head_dim_v / kCombineChannels) *
+         params_.combiners;
 }
 
 int64_t DecodeLaunch::most_tiles() const {

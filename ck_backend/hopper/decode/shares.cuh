@@ -51,9 +51,8 @@ class Shares {
     const auto team_at = [&](uint32_t step) { return min(step / share_, p_.teams - 1u); };
     for_each_sequence([&](int batch, uint32_t begin, uint32_t end) {
       if (batch >= p_.batch) return;
-      const int teams = begin < end ? team_at(end - 1) - team_at(begin) + 1 : 0;
-      p_.ranges[batch] = {static_cast<int32_t>(first_record(p_, batch, team_at(begin))),
-                          teams * p_.records_each};
+      const int first = team_at(begin), last = team_at(end - 1);
+      p_.ranges[batch] = {first, begin < end ? last - first + 1 : 0};
     });
   }
 

@@ -167,9 +167,12 @@ class Consumer {
     const bool takes_turns = p_.records_each == 1;
     if (takes_turns) turns_.wait();
     scores.pin();
-    if (p_.has_softcap) apply_softcap(p_, scores);
-    if (p_.has_alibi) penalise_distance(scores, stretch, start);
-    hide_unseen(scores, stretch, start);
+    // A lone warp hides no branch, so the usual tile takes only one.
+    if (p_.has_softcap | p_.has_alibi | !is_interior(stretch, start)) [[unlikely]] {
+      if (p_.has_softcap) apply_softcap(p_, scores);
+      if (p_.has_alibi) penalise_distance(scores, stretch, start);
+      if (!is_interior(stretch, start)) hide_unseen(scores, stretch, start);
+    }
     softmax_.take_in(scores, p_.unit, p_.peak_slack);
     scores.pin();
     if (takes_turns) turns_.pass();
@@ -199,14 +202,15 @@ class Consumer {
   }
 
   // Rows that are no token see what they like, as nothing keeps them.
+  __device__ bool is_interior(const Stretch& stretch, int start) const {
+    return (start >= p_.most_queries - 1 + stretch.band.lowest) &
+           (start + kStreamedRows <= min(stretch.band.highest + 1, stretch.tile.keys.length));
+  }
+
   __device__ void hide_unseen(Fragment<kStreamedRows>& scores, const Stretch& stretch,
                               int start) const {
     const Band& band = stretch.band;
     const int keys = stretch.tile.keys.length;
-    if (start >= p_.most_queries - 1 + band.lowest &&
-        start + kStreamedRows <= min(band.highest + 1, keys)) {
-      return;
-    }
     hide_outside(scores, [&](int half) {
       const int query = rows_[half].query;
       return Columns{query + band.lowest - start, min(query + band.highest + 1, keys) - start};
@@ -214,12 +218,14 @@ class Consumer {
   }
 
   __device__ void write_record(const Stretch& stretch) {
-    const int64_t record = first_record(p_, stretch.batch, member_.team) + phase_;
+    const int first_row =
+        p_.queries.starts ? stretch.tile.queries.origin : stretch.batch * p_.queries.rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Partial partial{softmax_.peak[half], softmax_.row_total(half)};
       if (!is_token(stretch, rows_[half])) continue;
-      const int64_t place = place_in_records(p_, record, rows_[half].query, rows_[half].head);
+      const int64_t place =
+          place_of(p_, first_row + rows_[half].query, rows_[half].head, member_.team, phase_);
       if (fragment_first_column() == 0) p_.partials[place] = partial;
       float* const sums = p_.sums + place * p_.head_dim_v + fragment_first_column();
 #pragma unroll
