@@ -1,28 +1,17 @@
-import emulation
 import pytest
 import torch
 from judge import Target
+from judge.gpus import HOPPER, MARKS, TRITON, TRITON_GPUS, serving
 
 from transformer_engine_rocm.pytorch.attention import _tracing
 from transformer_engine_rocm.pytorch.attention._fp8 import formats
 
-MARKS = {
-    "gfx942": pytest.mark.emulated,
-    "gfx950": pytest.mark.emulated,
-    "sm_90": pytest.mark.emulated_hopper,
-    "cuda": pytest.mark.gpu,
-}
-TRITON_GPUS = ("gfx942", "gfx950", "cuda")
-
 
 def _device_of(gpu):
-    if gpu != "cuda":
-        with emulation.emulated(gpu):
-            yield "cpu"
-    elif formats.has_kernels(torch.device("cuda")):
-        yield "cuda"
-    else:
+    if gpu == "cuda" and not formats.has_kernels(torch.device("cuda")):
         pytest.skip("this GPU has no FP8 kernels")
+    with serving(gpu) as device:
+        yield device
 
 
 @pytest.fixture(params=[pytest.param(gpu, marks=MARKS[gpu]) for gpu in TRITON_GPUS])
@@ -31,13 +20,7 @@ def fp8_device(request):
     yield from _device_of(request.param)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((backend, gpu), id=f"{backend}-{gpu}", marks=MARKS[gpu])
-        for backend, gpus in (("aotriton", TRITON_GPUS), ("ck-v3", ("sm_90", "cuda")))
-        for gpu in gpus
-    ]
-)
+@pytest.fixture(params=TRITON + HOPPER)
 def fp8_target(request):
     """A backend with FP8 kernels, on such a device."""
     backend, gpu = request.param

@@ -15,6 +15,7 @@ from decoding_cases import (
 from judge import Target, check, into_pages, make_inputs, paged, run
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PREFIXES = {"aotriton": "attn_decode", "ck-v3": "hopper_decode_sweep"}
 PROMPT = SMALL.but(heads=2, queries=70, keys=90, lengths_q=(70, 3), lengths_kv=(90, 9))
 EVERYTHING = PROMPT.but(
     padding="holes", bias_type="pre_scale_bias", softcap=8, dropout=0.2, window=(40, 0)
@@ -60,7 +61,7 @@ def test_features(triton_target, name, page_size):
 def test_packed_batch_and_its_backward(decoding_target):
     case = STEP.but(format="thd", gaps=True, spare_rows=5, gradients=("q", "k", "v"))
     forward, _ = check(case, decoding_target)
-    assert "_decode_" in forward.kernel
+    assert forward.kernel.startswith(PREFIXES[decoding_target.backend])
 
 
 def test_nan_in_one_split_reaches_its_rows_alone(decoding_target):
@@ -80,7 +81,7 @@ def test_long_uneven_batch_is_split_and_repeats_bit_for_bit(backend, page_size):
         (call,) = check(case, Target(backend, "cuda"), inputs)
         first = run(inputs, backend)["out"]
         assert all(torch.equal(run(inputs, backend)["out"], first) for _ in range(20))
-    assert "_decode_" in call.kernel
+    assert call.kernel.startswith(PREFIXES[call.backend])
 
 
 @pytest.mark.parametrize("page_size", [1, 24, 1000])
@@ -96,8 +97,9 @@ def test_bad_pages_stay_inside_the_cache(triton_target):
     assert_bad_pages_are_clamped(triton_target, STEP, PROMPT)
 
 
-def test_bad_pages_stay_inside_the_cache_on_the_cpu():
-    assert_bad_pages_are_clamped(Target("ck-v2", "cpu"), STEP, PROMPT)
+@pytest.mark.parametrize("backend", ["ck-v2", "ck-v3"])
+def test_bad_pages_stay_inside_the_cache_on_the_cpu(backend):
+    assert_bad_pages_are_clamped(Target(backend, "cpu").or_skip(), STEP, PROMPT)
 
 
 def test_low_level_paged_layouts():
