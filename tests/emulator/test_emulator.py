@@ -107,6 +107,8 @@ def test_what_was_never_written_is_poison(probe, read):
         ("v_mfma_f32_16x16x4_f32 v[4:7], v0, v0, 0 blgp:1", "unknown modifier on"),
         ("v_pk_add_f32 v[2:3], v[0:1], v[0:1] clamp", "unknown modifier on 'v_pk_add_f32'"),
         ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", "register is not modelled"),
+        ("s_trap 2", "device-side assertion failed"),
+        ("s_trap 3", "trap is not modelled"),
     ],
 )
 def test_stops_and_says_where(probe, instruction, complaint):

@@ -40,6 +40,13 @@ void set_mode(Wave&, const Instruction& instruction) {
   }
 }
 
+// The runtime's handler takes trap 2 for a failed assertion, and aborts the queue.
+void trap(Wave&, const Instruction& instruction) {
+  constexpr int kAssertion = 2;
+  throw Fault(instruction.offset == kAssertion ? "device-side assertion failed"
+                                               : "this trap is not modelled");
+}
+
 void nothing(Wave&, const Instruction&) {}
 
 }  // namespace
@@ -60,6 +67,7 @@ void add_control(OpcodeTable& table) {
   table.add("s_waitcnt", immediate(wait));
   table.add("s_setreg_imm32_b32", immediate(set_mode));
   table.add("s_endpgm", immediate(end_program));
+  table.add("s_trap", immediate(trap));
   table.add("s_barrier",
             immediate([](Wave& wave, const Instruction&) { wave.state = Wave::kAtBarrier; }));
 
