@@ -9,11 +9,13 @@ add_library(transformer_engine_rocm SHARED
   api/translator.cpp
   core/backend_list.cpp
   core/call_kind.cpp
+  core/environment.cpp
   core/flags.cpp
   core/log.cpp
   core/selector.cpp
   core/table_file.cpp
   core/tables.cpp
+  core/text.cpp
   core/validate.cpp
   core/validate_fp8.cpp
   core/validate_lengths.cpp

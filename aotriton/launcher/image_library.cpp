@@ -1,8 +1,9 @@
 #include "image_library.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
+
+#include "core/environment.h"
 
 namespace te_rocm::triton {
 namespace {
@@ -74,8 +75,7 @@ const ImageLibrary& ImageLibrary::for_device(int device) {
 
   const std::string& gpu = gpu_runtime()->info(device).architecture;
   const std::string architecture = gpu.starts_with("sm_8") ? "sm_80" : gpu;
-  const char* override_folder = std::getenv("NVTE_AOTRITON_IMAGE_DIR");
-  const std::pair<std::string, std::string> key(override_folder ? override_folder : "",
+  const std::pair<std::string, std::string> key(environment_variable("NVTE_AOTRITON_IMAGE_DIR"),
                                                 architecture);
   const std::lock_guard lock(mutex);
   if (const auto found = libraries.find(key); found != libraries.end()) return found->second;

@@ -3,9 +3,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
+#include "core/environment.h"
 #include "core/errors.h"
 #include "runtime/gpu_runtime.h"
 #include "runtime/image_file.h"
@@ -38,9 +38,8 @@ const Library* Library::find() {
   static std::mutex mutex;
   // Leaked, because other threads may still be launching when the process exits.
   static auto& libraries = *new std::map<std::string, std::optional<Library>>;
-  const char* named = std::getenv("NVTE_AOTRITON_PLUGIN");
   const std::lock_guard lock(mutex);
-  const auto [entry, is_new] = libraries.try_emplace(named ? named : "");
+  const auto [entry, is_new] = libraries.try_emplace(environment_variable("NVTE_AOTRITON_PLUGIN"));
   auto& [name, library] = *entry;
   if (is_new) {
     const fs::path installed = library_folder() / "libaotriton.plugin" / "plugin.so";

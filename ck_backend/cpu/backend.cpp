@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/text.h"
 #include "kernels.h"
 
 #ifdef NVTE_CPU_X86_KERNELS
@@ -66,8 +67,8 @@ Level allowed_level(const Flags& flags) {
   if (flags.cpu_isa.empty()) return kAmx;
   const auto found = std::find(std::begin(kLevelNames), std::end(kLevelNames), flags.cpu_isa);
   if (found != std::end(kLevelNames)) return static_cast<Level>(found - std::begin(kLevelNames));
-  throw std::invalid_argument("NVTE_CPU_ISA is '" + flags.cpu_isa +
-                              "', expected portable, avx2, avx512, avx512_bf16 or amx");
+  throw std::invalid_argument("NVTE_CPU_ISA is " + quote(flags.cpu_isa) +
+                              ", expected portable, avx2, avx512, avx512_bf16 or amx");
 }
 
 class CpuBackend final : public Backend {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "core/environment.h"
 #include "problem_reader.h"
 #include "tables.h"
 
@@ -15,6 +16,12 @@ namespace {
 
 struct NoBackend : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// Other threads may change the environment as soon as they have the GIL.
+class WithoutGil {
+  FrozenEnvironment environment_;
+  py::gil_scoped_release release_;
 };
 
 // The library's message, with the names that its fields have as Python arguments.
@@ -46,7 +53,7 @@ template <typename Launch>
 NVTEAttnChoice with_workspace(py::handle problem, py::handle allocate_workspace, Launch launch) {
   NVTEAttnChoice choice{};
   const auto attempt = [&](void* workspace, size_t bytes) {
-    py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return launch(workspace, bytes, &choice);
   };
   NVTEAttnStatus status = attempt(nullptr, 0);
@@ -106,7 +113,7 @@ void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context)
   // The tensors only stand for their shapes, so their strides must not sway the choice.
   NVTEAttnProblem shapes = reader.problem();
   shapes.q = shapes.k = shapes.v = {};
-  py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   raise_unless_ok(nvte_attn_dropout_mask(&shapes, data, reader.stream()));
 }
 

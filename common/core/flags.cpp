@@ -1,13 +1,11 @@
 #include "core/flags.h"
 
-#include <strings.h>
-#include <unistd.h>
-
-#include <cstring>
 #include <optional>
 #include <string_view>
 
+#include "core/environment.h"
 #include "core/errors.h"
+#include "core/text.h"
 
 namespace te_rocm {
 namespace {
@@ -32,24 +30,23 @@ constexpr Switch kSwitches[] = {
     {"NVTE_LOG_AOTRITON_CONFIG", &Flags::log_aotriton},
 };
 
-std::optional<bool> as_switch(const char* value) {
-  for (const char* spelling : {"1", "true", "on"}) {
-    if (strcasecmp(value, spelling) == 0) return true;
-  }
-  for (const char* spelling : {"0", "false", "off"}) {
-    if (strcasecmp(value, spelling) == 0) return false;
-  }
+std::optional<bool> as_switch(std::string_view value) {
+  const std::string word = lowercase(value);
+  if (word == "1" || word == "true" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "off") return false;
   return std::nullopt;
 }
 
-bool parse_switch(std::string_view name, const char* value) {
-  const std::optional<bool> is_on = as_switch(value);
-  require(is_on.has_value(), name, " is '", value, "'; expected 0, 1, true, false, on or off");
-  return *is_on;
+bool parse_switch(std::string_view name, bool by_default) {
+  const std::string& value = environment_variable(name);
+  if (value.empty()) return by_default;
+  if (const std::optional<bool> is_on = as_switch(value)) return *is_on;
+  bad_argument(name, " is ", quote(value), "; expected 0, 1, true, false, on or off");
 }
 
-void parse_tables(const char* value, Flags& flags) {
-  if (strcasecmp(value, "shipped") == 0) {
+void parse_tables(Flags& flags) {
+  const std::string& value = environment_variable("NVTE_BACKEND_TABLE");
+  if (lowercase(value) == "shipped") {
     flags.tables = TableUse::kShipped;
   } else if (const std::optional<bool> is_on = as_switch(value)) {
     flags.tables = *is_on ? TableUse::kOwnAndShipped : TableUse::kNone;
@@ -58,39 +55,36 @@ void parse_tables(const char* value, Flags& flags) {
   }
 }
 
-Rounding parse_rounding(std::string_view name, std::string_view value) {
-  require(value == "0" || value == "1" || value == "2", name, " is '", value,
-          "'; expected 0 (to nearest even), 1 (to nearest, ties away) or 2 (toward zero)");
-  return static_cast<Rounding>(value[0] - '0');
+void parse_rounding(Flags& flags) {
+  constexpr std::string_view kName = "NVTE_CK_HOW_V3_BF16_CVT";
+  const std::string& value = environment_variable(kName);
+  if (value.empty()) return;
+  require(value == "0" || value == "1" || value == "2", kName, " is ", quote(value),
+          "; expected 0 (to nearest even), 1 (to nearest, ties away) or 2 (toward zero)");
+  flags.ck_v3_rounding = static_cast<Rounding>(value[0] - '0');
 }
 
-// Two characters rule out nearly all of an environment.
-bool may_be_flag(const char* entry) {
-  return (entry[0] == 'N' && entry[1] == 'V') || (entry[0] == 'C' && entry[1] == 'K');
+Flags parse_flags() {
+  Flags flags;
+  for (const auto& [name, field] : kSwitches) flags.*field = parse_switch(name, flags.*field);
+  flags.log_ck |= parse_switch("CK_FUSED_ATTN_LOG_CONFIG", false);
+  flags.cpu_isa = lowercase(environment_variable("NVTE_CPU_ISA"));
+  parse_tables(flags);
+  parse_rounding(flags);
+  return flags;
 }
 
 }  // namespace
 
 Flags read_flags() {
-  Flags flags;
-  bool ck_library_log = false;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (!may_be_flag(*entry)) continue;
-    const char* equals = std::strchr(*entry, '=');
-    if (equals == nullptr || equals[1] == '\0') continue;
-    const std::string_view name(*entry, equals - *entry);
-    const char* value = equals + 1;
-
-    if (name == "NVTE_CPU_ISA") flags.cpu_isa = value;
-    if (name == "NVTE_BACKEND_TABLE") parse_tables(value, flags);
-    if (name == "NVTE_CK_HOW_V3_BF16_CVT") flags.ck_v3_rounding = parse_rounding(name, value);
-    if (name == "CK_FUSED_ATTN_LOG_CONFIG") ck_library_log = parse_switch(name, value);
-    for (const Switch& known : kSwitches) {
-      if (name == known.name) flags.*known.field = parse_switch(name, value);
-    }
+  thread_local struct {
+    Flags flags;
+    uint64_t version = 0;
+  } last;
+  if (const uint64_t version = copy_environment(); version != last.version) {
+    last = {parse_flags(), version};
   }
-  flags.log_ck |= ck_library_log;
-  return flags;
+  return last.flags;
 }
 
 }  // namespace te_rocm

@@ -29,7 +29,8 @@ struct Flags {
   std::string own_table;  // The same, if it is a path; empty for the default place
 };
 
-// Reads the environment as it is now. Throws std::invalid_argument naming an unreadable flag.
+// Every call starts with this, which renews the copy of environment.h. Throws
+// std::invalid_argument naming an unreadable flag.
 Flags read_flags();
 
 }  // namespace te_rocm

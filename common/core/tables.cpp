@@ -1,11 +1,11 @@
 #include "core/tables.h"
 
-#include <cstdlib>
 #include <filesystem>
 #include <mutex>
 #include <set>
 #include <tuple>
 
+#include "core/environment.h"
 #include "core/errors.h"
 #include "core/log.h"
 #include "runtime/gpu_runtime.h"
@@ -40,12 +40,8 @@ DeviceTables identify(int gpu) {
 
 // Empty for a process without a home.
 fs::path own_folder() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return fs::path(value == nullptr ? "" : value);
-  };
-  fs::path root = variable("XDG_CONFIG_HOME");
-  if (!root.is_absolute()) root = variable("HOME") / ".config";
+  fs::path root = environment_variable("XDG_CONFIG_HOME");
+  if (!root.is_absolute()) root = fs::path(environment_variable("HOME")) / ".config";
   return root.is_absolute() ? root / "transformer_engine_rocm" / "tables" : fs::path();
 }
 

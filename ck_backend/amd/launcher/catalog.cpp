@@ -1,8 +1,8 @@
 #include "catalog.h"
 
-#include <cstdlib>
 #include <fstream>
 
+#include "core/environment.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::amd {
@@ -43,8 +43,7 @@ const Catalog& Catalog::for_backend(const std::string& backend, int device) {
   if (architecture != "gfx942" && architecture != "gfx950") {
     throw Refusal("no kernels for " + architecture + "; they exist for gfx942 and gfx950");
   }
-  const char* override_folder = std::getenv("NVTE_CK_IMAGE_DIR");
-  const std::pair<std::string, std::string> key(override_folder ? override_folder : "",
+  const std::pair<std::string, std::string> key(environment_variable("NVTE_CK_IMAGE_DIR"),
                                                 architecture);
   const std::lock_guard lock(mutex);
   auto found = catalogs.find(key);
