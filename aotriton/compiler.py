@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,12 +22,12 @@ from triton.compiler import ASTSource
 from aotriton.image import Image
 from aotriton.kernels.backward import bwd_dbias, bwd_dkdv, bwd_dq
 from aotriton.kernels.decode import attn_decode, combine_splits
+from aotriton.kernels.describe import describe_sequences
 from aotriton.kernels.dropout import dropout_mask
 from aotriton.kernels.forward import attn_fwd
 from aotriton.kernels.fp8_backward import fp8_dkdv, fp8_dq, fp8_preprocess
 from aotriton.kernels.fp8_cast import fp8_cast, fp8_descales, fp8_peaks
 from aotriton.kernels.fp8_forward import fp8_fwd
-from aotriton.kernels.sequences import describe_sequences
 from aotriton.kernels.statistics import bwd_dsink, bwd_preprocess
 from aotriton.signature import mapped_operands, triton_signature
 
@@ -82,6 +84,8 @@ def compile_with_triton(image: Image) -> Any:
         "num_warps": image.tiling.warps,
         "num_stages": image.tiling.stages,
         "enable_fp_fusion": False,
+        "debug": True,  # Keeps device assertions.
+        "sanitize_overflow": False,
     }
     if image.tiling.max_registers and not image.is_amd:
         options["maxnreg"] = image.tiling.max_registers
@@ -135,16 +139,32 @@ def _launch_facts(image: Image, compiled: Any) -> LaunchFacts:
 
 
 @functools.cache
-def _source_digest() -> str:
-    here = Path(__file__)
-    sources = [here, here.with_name("image.py"), here.with_name("signature.py")]
-    sources += sorted(here.with_name("kernels").glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _meaning(module: str) -> tuple[str, list[str]]:
+    """A module's code without its comments and docstrings, and our modules that it imports."""
+    tree = ast.parse(Path(sys.modules[module].__file__ or "").read_bytes())
+    imported = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("aotriton."):
+            imported.append(str(node.module))
+    return ast.dump(tree), imported
+
+
+@functools.cache
+def _source_digest(kernel: str) -> str:
+    modules = [_KERNELS[kernel].__module__, "aotriton.signature"]
+    for module in modules:
+        modules += sorted(set(_meaning(module)[1]) - set(modules))
+    code = "".join(_meaning(module)[0] for module in (__name__, *modules))
+    return hashlib.sha256(code.encode()).hexdigest()
 
 
 def _cache_path(image: Image) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    key = f"{triton.__version__} {_source_digest()} {image!r}"
+    key = f"{triton.__version__} {_source_digest(image.kernel)} {image!r}"
     return home / "transformer_engine_rocm" / "images" / hashlib.sha256(key.encode()).hexdigest()
 
 

@@ -73,6 +73,8 @@ def mapped_operands(image: Image) -> dict[str, tuple[int, int]]:
 
 def _alignments(image: Image, element: str, fp8_operands: Container[str] = ()) -> dict[Any, Any]:
     def multiple(field: Field) -> int:
+        if field.triton_type == "*i8":  # A residual's byte stands for a 16-bit element.
+            return 8
         if "*" in field.triton_type or field.name.partition(".")[0] in fp8_operands:
             return 16
         return 4 if element == "fp32" else 8

@@ -11,6 +11,7 @@ add_library(transformer_engine_rocm SHARED
   core/call_kind.cpp
   core/environment.cpp
   core/flags.cpp
+  core/job.cpp
   core/log.cpp
   core/selector.cpp
   core/table_file.cpp

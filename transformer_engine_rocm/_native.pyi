@@ -5,8 +5,8 @@ whose buffers are (out, statistics), and 1 for the backward, whose buffers go on
 (d_out, d_statistics, dq, dk, dv, d_bias, d_softmax_offset).
 
 `statistics` is fp32 [planes, b, h, s]. Its planes are the log-sum-exp, its residual, and the row
-maxima if wanted. If as many more follow as V has channels, their memory is the output's residual,
-[b, h, s, dv].
+maxima if wanted. If a plane for every four channels of V follows, from an even one on, their memory
+is the output's residual: int8 [b, h, s, dv rounded up to 4].
 """
 
 from collections.abc import Callable

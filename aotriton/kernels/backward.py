@@ -106,10 +106,11 @@ def _differentiate(
         kept_here = kept.T if KEYS_ON_ROWS else kept
         kept_weights = tl.where(kept_here, weights, 0.0)
         d_weights = tl.where(kept_here, d_weights * p.dropout_rescale, 0.0)
-        # A key with all of a row's weight has d_weights = out . d_out, but the rescaled output was
-        # rounded. Without this, that rounding would pass for a gradient.
-        d_weights = tl.where(weights > WHOLE_WEIGHT, row.delta + row.d_lse, d_weights)
     d_scores = weights * (d_weights - row.delta)
+    # A key with all of a row's weight has d_weights = out . d_out, and the two were rounded
+    # differently. Only d_lse is left of their difference, and beside it that rounding is nothing.
+    whole_weight = tl.where(present(p.d_lse.data), 2.0, WHOLE_WEIGHT)
+    d_scores = tl.where(weights > whole_weight, 0.0, d_scores)
     return kept_weights, d_scores, d_scores * cap_derivative
 
 

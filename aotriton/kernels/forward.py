@@ -77,7 +77,7 @@ def store_results(
         row_max = running.peak * p.late_scale
         tl.store(column_addresses(p.row_max, queries, head), row_max, mask=owned)
     if IMAGE.dtype != "fp32" and present(p.out_residual.data):
-        store_residual(p.out_residual, p.out, queries, head, out)
+        store_residual(p.out_residual, p.out, queries, head, out, IMAGE)
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from aotriton.image import panel_width
-from aotriton.kernels.params import Column, Matrix
+from aotriton.kernels.params import Column, Matrix, Residual
+from aotriton.kernels.residual import encode_residual
 from aotriton.kernels.sequences import Tile
 
 Block: TypeAlias = tl.tuple  # of [rows, panel width] tensors
@@ -86,7 +87,7 @@ def store_block(
     WIDTH: tl.constexpr = block[0].shape[1]
     for i in tl.static_range(len(block)):
         channels = i * WIDTH + tl.arange(0, WIDTH)
-        panel = tl.where(tile.is_token[:, None], block[i], 0.0).to(matrix.data.dtype.element_ty)
+        panel = tl.where(tile.is_token[:, None], block[i], 0).to(matrix.data.dtype.element_ty)
         owned = (tile.rows < tile.span.extent)[:, None] & (channels < matrix.channels)[None, :]
         tl.store(panel_addresses(matrix, tile, head, channels, IMAGE), panel, mask=owned)
 
@@ -99,16 +100,24 @@ def column_addresses(column: Column, tile: Tile, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_residual(
-    residual: Column, matrix: Matrix, tile: Tile, head: tl.tensor, block: Block
+    residual: Residual, out: Matrix, tile: Tile, head: tl.tensor, block: Block, IMAGE: tl.constexpr
 ) -> None:
     """What `store_block` rounds away."""
-    WIDTH: tl.constexpr = block[0].shape[1]
-    rows = column_addresses(residual, tile, head)[:, None]
+    codes: Block = ()
     for i in tl.static_range(len(block)):
-        channels = i * WIDTH + tl.arange(0, WIDTH)[None, :]
-        lost = block[i] - block[i].to(matrix.data.dtype.element_ty).to(tl.float32)
-        owned = (tile.rows < tile.span.extent)[:, None] & (channels < matrix.channels)
-        tl.store(rows + channels, tl.where(tile.is_token[:, None], lost, 0.0), mask=owned)
+        codes += (encode_residual(block[i], block[i].to(out.data.dtype.element_ty)),)
+    store_block(beside(residual, out), tile, head, codes, IMAGE)
+
+
+@triton.jit
+def beside(residual: Residual, out: Matrix) -> Matrix:
+    return Matrix(
+        residual.data,
+        residual.batch_stride,
+        residual.head_stride,
+        residual.row_stride,
+        out.channels,
+    )
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 # Raise it with any change to the fields or their meaning, here and in the twin.
-VERSION = 2
+VERSION = 3
 
 Int32 = Annotated[tl.tensor, "i32"]
 Int64 = Annotated[tl.tensor, "i64"]
@@ -28,6 +28,15 @@ class Matrix(NamedTuple):
     head_stride: Annotated[tl.tensor, "i64", "aligned"]
     row_stride: Annotated[tl.tensor, "i64", "aligned"]
     channels: Annotated[tl.tensor, "i32", "aligned"]
+
+
+class Residual(NamedTuple):
+    """[batch, head, row, channel] bytes"""
+
+    data: Annotated[tl.tensor, "*i8", "aligned"]
+    batch_stride: Annotated[tl.tensor, "i64", "aligned"]
+    head_stride: Annotated[tl.tensor, "i64", "aligned"]
+    row_stride: Annotated[tl.tensor, "i64", "aligned"]
 
 
 class Column(NamedTuple):
@@ -78,7 +87,7 @@ class Side(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the backward needs of each query row, as [head, batch, row] records of four floats."""
+    """What the backward needs of each query row, as [head, batch, row] records of 16 bytes."""
 
     records: Annotated[tl.tensor, "*fp32", "always"]
     batch_stride: Int64
@@ -115,7 +124,7 @@ class Params(NamedTuple):
     d_v: Matrix
     lse: Column
     lse_residual: Column
-    out_residual: Column  # of each row's first channel
+    out_residual: Residual
     row_max: Column
     d_lse: Column
     statistics: Statistics
@@ -133,7 +142,7 @@ class Params(NamedTuple):
     rng_state: Annotated[tl.tensor, "*i64"]
     dropout_mask: Bytes
     bias_shape: BiasShape
-    query_extent: Int32  # how far a bias or a mask reaches
+    query_extent: Int32  # the longest sequence, and so how far a bias or a mask reaches
     key_extent: Annotated[tl.tensor, "i32", "aligned_bias"]
     batch: Int32
     heads: Int32

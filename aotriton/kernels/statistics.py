@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from aotriton.kernels.panels import column_addresses, load_panel
+from aotriton.kernels.panels import beside, column_addresses, load_panel
 from aotriton.kernels.params import Column, Params, TensorMaps, present
+from aotriton.kernels.residual import with_residual
 from aotriton.kernels.schedule import claim_work
 from aotriton.kernels.sequences import Tile
 from aotriton.kernels.softmax import in_exponent_units, recompute_weights, sink_of
@@ -16,7 +17,6 @@ class RowStatistics(NamedTuple):
     lse: tl.tensor  # +inf where a row has no weights, which makes them recompute as zeros
     residual: tl.tensor  # in exponent units
     delta: tl.tensor  # out . d_out - d_lse
-    d_lse: tl.tensor
 
 
 @triton.jit
@@ -38,8 +38,8 @@ def _load_records(p: Params, first_record: tl.tensor, wanted: tl.tensor) -> RowS
     records = tl.load(_addresses(p, first_record, ROWS), mask=wanted[:, None], other=0.0)
     even, odd = records.reshape(ROWS, 2, 2).split()
     lse, delta = even.split()
-    residual, d_lse = odd.split()
-    return RowStatistics(lse, residual, delta, d_lse)
+    residual, _ = odd.split()
+    return RowStatistics(lse, residual, delta)
 
 
 @triton.jit
@@ -49,7 +49,6 @@ def _load_fields(p: Params, first_record: tl.tensor, wanted: tl.tensor) -> RowSt
         tl.load(fields, mask=wanted, other=0.0),
         tl.load(fields + 1, mask=wanted, other=0.0),
         tl.load(fields + 2, mask=wanted, other=0.0),
-        tl.load(fields + 3, mask=wanted, other=0.0),
     )
 
 
@@ -69,14 +68,13 @@ def spread(row: RowStatistics, KEY_AXIS: tl.constexpr) -> RowStatistics:
         tl.expand_dims(row.lse, KEY_AXIS),
         tl.expand_dims(row.residual, KEY_AXIS),
         tl.expand_dims(row.delta, KEY_AXIS),
-        tl.expand_dims(row.d_lse, KEY_AXIS),
     )
 
 
 @triton.jit
 def _store_statistics(p: Params, queries: Tile, head: tl.tensor, row: RowStatistics) -> None:
     ROWS: tl.constexpr = queries.rows.shape[0]
-    even, odd = tl.join(row.lse, row.delta), tl.join(row.residual, row.d_lse)
+    even, odd = tl.join(row.lse, row.delta), tl.join(row.residual, row.residual)
     addresses = _addresses(p, _first_record(p, queries, head), ROWS)
     owned = queries.rows < queries.span.extent
     tl.store(addresses, tl.join(even, odd).reshape(ROWS, 4), mask=owned[:, None])
@@ -89,43 +87,15 @@ def _load_or_zero(column: Column, queries: Tile, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lost_delta(p: Params, queries: Tile, head: tl.tensor, IMAGE: tl.constexpr) -> tl.tensor:
-    """What the rounding of out took from out . d_out."""
-    ROWS: tl.constexpr = IMAGE.tiling.own_rows
-    WIDTH: tl.constexpr = 16
-    rows = column_addresses(p.out_residual, queries, head)[:, None]
-    products = tl.zeros((ROWS, WIDTH), tl.float32)
-    for first_channel in range(0, p.out.channels, WIDTH):
-        channels = first_channel + tl.arange(0, WIDTH)
-        wanted = queries.is_token[:, None] & (channels < p.out.channels)[None, :]
-        residual = tl.load(rows + channels[None, :], mask=wanted, other=0.0)
-        d_out = load_panel(p.d_out, queries, head, channels, IMAGE).to(tl.float32)
-        products = tl.fma(residual, d_out, products)
-    return tl.sum(products, 1)
-
-
-@triton.jit
 def record_statistics(
     p: Params, queries: Tile, head: tl.tensor, out_dot_d_out: tl.tensor, IMAGE: tl.constexpr
 ) -> None:
-    d_lse = _load_or_zero(p.d_lse, queries, head)
-    _record(p, queries, head, out_dot_d_out - d_lse, d_lse, IMAGE)
-
-
-@triton.jit
-def _record(
-    p: Params,
-    queries: Tile,
-    head: tl.tensor,
-    delta: tl.tensor,
-    d_lse: tl.tensor,
-    IMAGE: tl.constexpr,
-) -> None:
+    delta = out_dot_d_out - _load_or_zero(p.d_lse, queries, head)
     lse = _load_or_zero(p.lse, queries, head)
     has_weights = queries.is_token & (lse != float("-inf"))
     residual = in_exponent_units(_load_or_zero(p.lse_residual, queries, head), IMAGE)
     lse, delta = tl.where(has_weights, lse, float("inf")), tl.where(has_weights, delta, 0.0)
-    _store_statistics(p, queries, head, RowStatistics(lse, residual, delta, d_lse))
+    _store_statistics(p, queries, head, RowStatistics(lse, residual, delta))
 
 
 @triton.jit
@@ -138,14 +108,13 @@ def bwd_preprocess(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     products = tl.zeros((ROWS, WIDTH), tl.float32)
     for first_channel in range(0, p.out.channels, WIDTH):
         channels = first_channel + tl.arange(0, WIDTH)
-        out = load_panel(p.out, queries, head, channels, IMAGE).to(tl.float32)
+        out = load_panel(p.out, queries, head, channels, IMAGE)
         d_out = load_panel(p.d_out, queries, head, channels, IMAGE).to(tl.float32)
+        if IMAGE.dtype != "fp32":
+            residual = load_panel(beside(p.out_residual, p.out), queries, head, channels, IMAGE)
+            out = with_residual(out, residual)
         products = tl.fma(out, d_out, products)
-    d_lse = _load_or_zero(p.d_lse, queries, head)
-    delta = tl.sum(products, 1) - d_lse
-    if IMAGE.dtype != "fp32" and present(p.out_residual.data):
-        delta += _lost_delta(p, queries, head, IMAGE)
-    _record(p, queries, head, delta, d_lse, IMAGE)
+    record_statistics(p, queries, head, tl.sum(products, 1), IMAGE)
 
 
 @triton.jit
@@ -157,6 +126,6 @@ def bwd_dsink(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     total = tl.zeros((ROWS,), tl.float32)
     for start in range(0, rows_per_head, ROWS):
         inside = start + tl.arange(0, ROWS) < rows_per_head
-        lse, residual, delta, _ = _load_records(p, head * rows_per_head + start, inside)
+        lse, residual, delta = _load_records(p, head * rows_per_head + start, inside)
         total -= tl.where(inside, recompute_weights(sink, 1.0, lse, residual, IMAGE) * delta, 0.0)
     tl.store(p.d_sinks + head, tl.sum(total))

@@ -54,6 +54,15 @@ class FeatureSurvey {
     return matrix(rows, side, heads, channels);
   }
 
+  Rows residual(const Rows& rows) {
+    const Sequences& side = problem_.queries;
+    const Rows view{rows.data, stride_if_used(rows.batch_stride, dense_batch(problem_, side)),
+                    stride_if_used(rows.head_stride, problem_.heads),
+                    stride_if_used(rows.row_stride, side.rows)};
+    need_if(!has_whole_vectors(view) || view.row_stride > kMaxAlignedRowStride, kUnaligned);
+    return view;
+  }
+
   PairView bias(const Pairs& pairs) {
     const PairView view = pair_view(pairs);
     const int64_t strides = view.batch_stride | view.head_stride | view.query_stride;
@@ -158,12 +167,12 @@ Params params_of(const Problem& problem, Pass pass) {
   params.out = survey.matrix(problem.out, problem.queries, problem.heads, problem.head_dim_v);
   params.lse = problem.lse;
   params.lse_residual = problem.lse_residual;
-  params.out_residual = problem.out_residual;
+  params.out_residual = survey.residual(problem.out_residual);
   params.row_max = problem.row_max;
   params.queries = survey.side(problem.queries);
   params.keys = survey.side(problem.keys);
   const Pages& pages = problem.pages;
-  survey.need_if(pages.table, kPages);
+  survey.need_if(pages.table, kPages | kSequences);  // Describing the sequences checks the pages.
   params.pages = {pages.table, pages.table_batch_stride, static_cast<int32_t>(pages.count),
                   static_cast<int32_t>(pages.size)};
   params.batch = problem.batch;

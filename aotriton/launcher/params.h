@@ -71,7 +71,7 @@ struct Splits {
 };
 
 struct Params {
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
 
   Matrix q, k, v, out, d_out, d_q, d_k, d_v;
   Rows lse, lse_residual, out_residual, row_max, d_lse;

@@ -7,6 +7,7 @@
 #include "decode/launch.h"
 #include "fp8/launch.h"
 #include "launch.h"
+#include "rounds.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm {
@@ -56,7 +57,8 @@ bool has_fitting_strides(const Problem& p) {
                              p.pages.table ? p.pages.count : p.batch);
   };
   return std::ranges::all_of(std::array{&p.q, &p.out, &p.d_out, &p.d_q}, suits_queries) &&
-         std::ranges::all_of(std::array{&p.k, &p.v, &p.d_k, &p.d_v}, suits_keys);
+         std::ranges::all_of(std::array{&p.k, &p.v, &p.d_k, &p.d_v}, suits_keys) &&
+         has_whole_vectors(p.out_residual);
 }
 
 bool decodes(const Call& call) {
@@ -140,8 +142,7 @@ std::string describe_missing_image(const Problem& problem) {
 }
 
 template <typename PassLaunch>
-Plan plan_of(const Call& call, const Image& image) {
-  const PassLaunch launch(call.problem, call.pass, image, nullptr);
+Plan plan_of(const PassLaunch& launch, const Image& image) {
   if (launch.most_tiles() > kMaxTiles)
     return {{"takes at most 2^30 tiles; split the batch"}, {}, 0};
   return {{}, image.name, launch.workspace_bytes()};
@@ -153,17 +154,19 @@ class HopperBackend final : public Backend {
     if (auto reasons = refusals_of(call); !reasons.empty()) return {std::move(reasons), {}, 0};
     const Image* image = image_for(call);
     if (!image) return {{describe_missing_image(call.problem)}, {}, 0};
-    if (decodes(call)) return plan_of<DecodeLaunch>(call, *image);
-    return is_fp8(call.problem) ? plan_of<Fp8Launch>(call, *image) : plan_of<Launch>(call, *image);
+    if (decodes(call)) return plan_of(DecodeLaunch(call.problem, *image, nullptr), *image);
+    if (is_fp8(call.problem)) return plan_of(Rounds<Fp8Launch>(call, *image).largest(), *image);
+    return plan_of(Rounds<Launch>(call, *image).largest(), *image);
   }
 
   void launch(const Call& call, void* workspace, void* stream) const override {
+    const Image& image = *image_for(call);
     if (is_fp8(call.problem)) {
-      Fp8Launch(call.problem, call.pass, *image_for(call), workspace).run(stream);
+      Rounds<Fp8Launch>(call, image).run(workspace, stream);
     } else if (decodes(call)) {
-      DecodeLaunch(call.problem, call.pass, *image_for(call), workspace).run(stream);
+      DecodeLaunch(call.problem, image, workspace).run(stream);
     } else {
-      Launch(call.problem, call.pass, *image_for(call), workspace).run(stream);
+      Rounds<Launch>(call, image).run(workspace, stream);
     }
   }
 

@@ -26,23 +26,26 @@ TensorMap bias_map(const Problem& problem, int box_queries) {
 
 }  // namespace
 
-Launch::Launch(const Problem& problem, Pass pass, const Image& image, void* workspace)
+Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
+               void* workspace)
     : problem_(problem),
       is_backward_(pass == NVTE_ATTN_BACKWARD),
       image_(image),
       workspace_(workspace),
-      params_(params_of(problem)) {
+      params_(params_of(problem, round)) {
+  if (problem.d_bias.data) reserve_bias_sums();
   const int64_t row_bytes = (image.head_dim_qk + image.head_dim_v) * kElementBytes;
   const int64_t wave =
       is_backward_ ? kBackwardWave : wave_of_queries(problem, image.own_rows(), row_bytes);
   params_.schedule =
-      schedule_of(problem, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
+      schedule_of(problem, round, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
   blocks_ = persistent_blocks(problem, params_.schedule);
   if (tile_count(params_.schedule) > blocks_ || is_ordered())
     params_.claimed_tiles = workspace_.reserve<int32_t>(kMostSweeps);
   if (!is_backward_) return;
 
-  params_.query_tiles = schedule_of(problem, false, image.streamed_rows, wave, false, workspace_);
+  params_.query_tiles =
+      schedule_of(problem, round, false, image.streamed_rows, wave, false, workspace_);
   params_.slots = params_.query_tiles.capacity;
   const int64_t records = problem.heads * params_.slots;
   params_.statistics = workspace_.reserve<float>(records * statistics_floats(image.streamed_rows));
@@ -50,12 +53,14 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, void* work
                                                padded_to_panels(image.head_dim_qk));
   if (is_ordered()) params_.d_q_turns = workspace_.reserve<int32_t>(records);
   if (params_.d_sinks) params_.d_sink_shares = workspace_.reserve<float>(records);
-  if (!problem.d_bias.data) return;
+}
 
-  params_.bias.key_tiles = ceil_div(problem.bias.shape[3], image.own_rows());
-  params_.bias.query_tiles = ceil_div(problem.bias.shape[2], image.streamed_rows);
+// They come first, and so lie at the same place in every round.
+void Launch::reserve_bias_sums() {
+  params_.bias.key_tiles = ceil_div(problem_.bias.shape[3], image_.own_rows());
+  params_.bias.query_tiles = ceil_div(problem_.bias.shape[2], image_.streamed_rows);
   params_.bias.gradient_sums =
-      workspace_.reserve<float>(bias_slots() * image.own_rows() * image.streamed_rows);
+      workspace_.reserve<float>(bias_slots() * image_.own_rows() * image_.streamed_rows);
   if (is_ordered()) params_.bias.turns = workspace_.reserve<int32_t>(bias_slots());
 }
 
@@ -92,7 +97,8 @@ void Launch::run(void* stream) {
   if (p.d_bias.data) pass("clear_bias_sums", bias_slots());
   launcher.sweep(image_, blocks_, &params_);
   if (p.d_q.data) pass("postprocess", tile_count(params_.query_tiles));
-  if (p.d_bias.data) pass("write_bias_gradient", bias_slots());
+  const bool is_last_round = params_.round.first + params_.round.count == p.batch;
+  if (p.d_bias.data && is_last_round) pass("write_bias_gradient", bias_slots());
   if (p.d_v.data && takes_two_sweeps(image_.head_dim_qk, image_.head_dim_v)) {
     if (params_.claimed_tiles) ++params_.claimed_tiles;
     launcher.sweep(companion(image_, "backward_values", image_.features), blocks_, &params_);
@@ -100,7 +106,7 @@ void Launch::run(void* stream) {
 }
 
 void launch_dropout_mask(const Problem& problem, uint8_t* keep, void* stream) {
-  Params params = params_of(problem);
+  Params params = params_of(problem, whole_batch(problem));
   params.queries.rows = pair_extent(problem.queries);
   params.keys.rows = pair_extent(problem.keys);
   params.schedule.tiles = ceil_div(params.queries.rows, kWarpgroupRows);

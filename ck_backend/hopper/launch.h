@@ -1,4 +1,4 @@
-// Lays out one pass of the 16-bit Hopper kernels, and launches it.
+// Lays out one round of a pass of the 16-bit Hopper kernels, and launches it.
 #pragma once
 
 #include "layout.h"
@@ -8,7 +8,8 @@ namespace te_rocm::hopper {
 class Launch {
  public:
   // The workspace may be null for asking about sizes.
-  Launch(const Problem& problem, Pass pass, const Image& image, void* workspace);
+  Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
+         void* workspace);
 
   size_t workspace_bytes() const { return workspace_.bytes(); }
   // The largest number of tiles that any of its kernels counts through.
@@ -16,6 +17,7 @@ class Launch {
   void run(void* stream);
 
  private:
+  void reserve_bias_sums();
   int64_t bias_slots() const;
   bool is_ordered() const { return is_backward_ && problem_.deterministic; }
 

@@ -18,11 +18,13 @@ constexpr int64_t kOrderedWaveFactor = 4;
 
 // In powers of two. Weights then stay far below fp16's maximum.
 constexpr float kPeakSlack = 5;
+constexpr int64_t kFewRows = 4096;  // of all heads
 
 }  // namespace
 
 Side side_of(const Sequences& side) {
-  return {side.cu_seqlens, packed_starts(side), static_cast<int32_t>(side.rows)};
+  return {side.cu_seqlens, packed_starts(side), static_cast<int32_t>(side.rows),
+          static_cast<int32_t>(side.max_length)};
 }
 
 RaggedMap ragged_map(const Problem& problem, const Rows& tensor, const Sequences& side,
@@ -45,7 +47,7 @@ RaggedMap ragged_map(const Problem& problem, const Rows& tensor, const Sequences
           static_cast<int32_t>(row_bytes / kVectorBytes)};
 }
 
-Params params_of(const Problem& problem) {
+Params params_of(const Problem& problem, const Round& round) {
   const DropoutRate rate(problem.dropout);
   Params params{};
   params.out = problem.out;
@@ -60,6 +62,7 @@ Params params_of(const Problem& problem) {
   params.d_lse = problem.d_lse;
   params.queries = side_of(problem.queries);
   params.keys = side_of(problem.keys);
+  params.round = round;
   params.alibi_slopes = problem.alibi_slopes;
   params.alibi_slopes_batch_stride = problem.alibi_slopes_batch_stride;
   params.sinks = problem.softmax_offset;
@@ -77,8 +80,11 @@ Params params_of(const Problem& problem) {
   params.scale = problem.scale;
   // A bias can be so large that the log-sum-exp's residual could not hold a product's rounding.
   params.unit = has_dense_bias(problem) ? 1 : problem.softcap > 0 ? problem.softcap : problem.scale;
-  // The residual is of use only if a row's top weight is exactly 1, and so is not rounded.
-  const bool needs_true_peak = problem.row_max.data || problem.out_residual.data;
+  // Among a few rows, plain attention's error can be below that of rounding a row's top weight,
+  // which is spared if it is exactly 1. Whether a backward follows must change no output.
+  const int64_t rows =
+      problem.heads * problem.queries.rows * (problem.queries.packed ? 1 : problem.batch);
+  const bool needs_true_peak = problem.row_max.data || rows <= kFewRows;
   params.peak_slack = needs_true_peak ? 0 : kPeakSlack * std::numbers::ln2_v<float> / params.unit;
   const bool is_pre_scale = problem.bias_type == NVTE_PRE_SCALE_BIAS;
   params.bias.product_factor = is_pre_scale ? 1 : problem.scale;
@@ -92,9 +98,9 @@ Params params_of(const Problem& problem) {
   return params;
 }
 
-int32_t tile_capacity(const Problem& problem, const Sequences& side, int tile_rows) {
-  const int64_t capacity = side.packed ? side.rows / tile_rows + problem.batch + 1
-                                       : problem.batch * ceil_div(side.rows, tile_rows);
+int32_t tile_capacity(const Round& round, const Sequences& side, int tile_rows) {
+  const int64_t capacity = side.packed ? side.rows / tile_rows + round.count + 1
+                                       : round.count * ceil_div(side.rows, tile_rows);
   return std::min<int64_t>(capacity, std::numeric_limits<int32_t>::max());
 }
 
@@ -103,12 +109,12 @@ int64_t wave_of_queries(const Problem& problem, int tile_rows, int64_t row_bytes
   return std::min(kWaveBytes * heads_per_kv / (tile_rows * row_bytes), kListedTilesPerWave);
 }
 
-Schedule schedule_of(const Problem& problem, bool of_keys, int tile_rows, int64_t wave,
-                     bool is_ordered, Workspace& workspace) {
+Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, int tile_rows,
+                     int64_t wave, bool is_ordered, Workspace& workspace) {
   const Sequences& side = of_keys ? problem.keys : problem.queries;
   Schedule schedule{};
   schedule.tiles = ceil_div(side.rows, tile_rows);
-  schedule.capacity = tile_capacity(problem, side, tile_rows);
+  schedule.capacity = tile_capacity(round, side, tile_rows);
   if (problem.queries.cu_seqlens || problem.keys.cu_seqlens) {
     schedule.list = workspace.reserve<Tile>(schedule.capacity);
     schedule.list_size = workspace.reserve<int32_t>(1);

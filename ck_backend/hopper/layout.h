@@ -31,14 +31,18 @@ class Workspace {
 Side side_of(const Sequences& side);
 
 // All but the tensor maps, the schedules and the workspace.
-Params params_of(const Problem& problem);
+Params params_of(const Problem& problem, const Round& round);
+
+inline Round whole_batch(const Problem& problem) {
+  return {0, static_cast<int32_t>(problem.batch)};
+}
 
 // Of 16-bit elements.
 RaggedMap ragged_map(const Problem& problem, const Rows& tensor, const Sequences& side,
                      int64_t heads, int64_t channels, int box_rows);
 
 // How many tiles one head of a side can have.
-int32_t tile_capacity(const Problem& problem, const Sequences& side, int tile_rows);
+int32_t tile_capacity(const Round& round, const Sequences& side, int tile_rows);
 
 // About how many tiles go out together: in a backward, and where own queries meet `row_bytes` of
 // each key.
@@ -46,8 +50,8 @@ inline constexpr int64_t kBackwardWave = 128;
 int64_t wave_of_queries(const Problem& problem, int tile_rows, int64_t row_bytes);
 
 // Tiles that wait for each other are ordered.
-Schedule schedule_of(const Problem& problem, bool of_keys, int tile_rows, int64_t wave,
-                     bool is_ordered, Workspace& workspace);
+Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, int tile_rows,
+                     int64_t wave, bool is_ordered, Workspace& workspace);
 
 inline int64_t tile_count(const Schedule& schedule) {
   return int64_t{schedule.capacity} * schedule.heads;

@@ -41,7 +41,12 @@ struct alignas(16) Tile {
 struct Side {
   const int32_t* cu_seqlens;
   const int32_t* starts;  // null on a dense side
-  int32_t rows;
+  int32_t rows, longest;
+};
+
+// The sequences that one round of launches takes. Entry 0 goes with the first.
+struct Round {
+  int32_t first, count;
 };
 
 // The order in which tiles of one side are handed out.
@@ -85,6 +90,7 @@ struct Params {
   NVTEAttnRows out, out_residual, d_out_rows, d_q, d_k, d_v;
   NVTEAttnRows lse, lse_residual, row_max, d_lse;
   Side queries, keys;
+  Round round;
   Schedule schedule;       // of the main kernel
   Schedule query_tiles;    // of the backward's first and last step
   int32_t* claimed_tiles;  // for each sweep; null if no tile is claimed
@@ -124,6 +130,6 @@ constexpr bool takes_two_sweeps(int head_dim_qk, int head_dim_v) {
 }
 
 // The size of StatisticsOf in parts/statistics.cuh.
-constexpr int statistics_floats(int queries) { return 4 * queries + 4; }
+constexpr int statistics_floats(int queries) { return 4 * queries + queries / 4 + 4; }
 
 }  // namespace te_rocm::hopper

@@ -7,6 +7,7 @@
 
 #include "core/backend_list.h"
 #include "core/errors.h"
+#include "core/job.h"
 #include "core/log.h"
 #include "core/selector.h"
 #include "core/tables.h"
@@ -48,11 +49,11 @@ NVTEAttnStatus with_call(const Problem* given, const Pass& pass, Purpose purpose
   });
 }
 
-void publish(const Selection& selection, NVTEAttnChoice* choice) {
+void publish(const Selection& selection, size_t workspace_bytes, NVTEAttnChoice* choice) {
   if (choice == nullptr) return;
   choice->backend = selection.name;
   choice->dropout_family = selection.backend->dropout_family();
-  choice->workspace_bytes = selection.plan.workspace_bytes;
+  choice->workspace_bytes = workspace_bytes;
   choice->kernel[selection.plan.kernel.copy(choice->kernel, sizeof(choice->kernel) - 1)] = '\0';
 }
 
@@ -69,11 +70,9 @@ NVTEAttnStatus check_workspace(size_t needed, const void* workspace, size_t work
   return NVTE_ATTN_OK;
 }
 
-Selection choose(const Call& call, NVTEAttnChoice* choice) {
+Job job_for(const Call& call) {
   try {
-    Selection selection = select(call);
-    publish(selection, choice);
-    return selection;
+    return Job(call);
   } catch (const NoBackendError&) {
     log_selection(call);
     throw;
@@ -103,15 +102,16 @@ void nvte_attn_problem_init(NVTEAttnProblem* problem, size_t struct_size) {
 NVTEAttnStatus nvte_attn_run(const NVTEAttnProblem* problem, NVTEAttnPass pass, void* workspace,
                              size_t workspace_bytes, void* stream, NVTEAttnChoice* choice) {
   return with_call(problem, pass, Purpose::kRun, [&](const Call& call) {
-    const Selection selection = choose(call, choice);
-    const auto status = check_workspace(selection.plan.workspace_bytes, workspace, workspace_bytes);
+    Job job = job_for(call);
+    publish(job.selection(), job.workspace_bytes(), choice);
+    const auto status = check_workspace(job.workspace_bytes(), workspace, workspace_bytes);
     if (status != NVTE_ATTN_OK) return status;
     if (call.problem.device_type == NVTE_ATTN_CPU || call.flags.debug) {
       validate_sequence_lengths(call.problem, stream);
     }
     log_selection(call);
-    log_launch(call, selection);
-    selection.backend->launch(call, workspace, stream);
+    log_launch(call, job.selection());
+    job.launch(workspace, stream);
     return NVTE_ATTN_OK;
   });
 }
@@ -119,7 +119,8 @@ NVTEAttnStatus nvte_attn_run(const NVTEAttnProblem* problem, NVTEAttnPass pass, 
 NVTEAttnStatus nvte_attn_select(const NVTEAttnProblem* problem, NVTEAttnPass pass,
                                 NVTEAttnChoice* choice) {
   return with_call(problem, pass, Purpose::kSelect, [&](const Call& call) {
-    choose(call, choice);
+    const Job job = job_for(call);
+    publish(job.selection(), job.workspace_bytes(), choice);
     return NVTE_ATTN_OK;
   });
 }
@@ -162,12 +163,12 @@ NVTEAttnStatus nvte_attn_explain_order(const NVTEAttnProblem* problem, NVTEAttnP
 
 NVTEAttnStatus nvte_attn_dropout_mask(const NVTEAttnProblem* problem, uint8_t* keep, void* stream) {
   return with_call(problem, NVTE_ATTN_FORWARD, Purpose::kDropoutMask, [&](const Call& call) {
-    const Selection selection = choose(call, nullptr);
+    const Backend& backend = *job_for(call).selection().backend;
     const int64_t bytes = dropout_mask_bytes(call.problem);
     if (bytes == 0) return NVTE_ATTN_OK;
     require(keep != nullptr, "keep is null; expected ", bytes, " bytes");
     require(call.problem.rng_state != nullptr, "rng_state is null; expected [seed, offset]");
-    selection.backend->write_dropout_mask(call, keep, stream);
+    backend.write_dropout_mask(call, keep, stream);
     return NVTE_ATTN_OK;
   });
 }
@@ -179,7 +180,7 @@ NVTEAttnStatus nvte_attn_cast_to_fp8(const NVTEAttnCast* cast, void* workspace,
   return guarded([&] {
     const Problem problem = validated_cast(cast, read_flags());
     const Selection selection = select_cast(problem);
-    publish(selection, choice);
+    publish(selection, selection.plan.workspace_bytes, choice);
     const auto status = check_workspace(selection.plan.workspace_bytes, workspace, workspace_bytes);
     if (status == NVTE_ATTN_OK) selection.backend->launch_cast(problem, workspace, stream);
     return status;

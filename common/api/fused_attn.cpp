@@ -23,38 +23,38 @@ NVTE_Fused_Attn_Backend nvte_get_fused_attn_backend(
 }
 
 void nvte_fused_attn_fwd(NVTETensor Q, NVTETensor K, NVTETensor V, NVTETensor Bias,
-                         NVTETensor SoftmaxOffset, NVTETensor /*S*/, NVTETensor O,
-                         NVTETensorPack* aux, NVTETensor cu_seqlens_q, NVTETensor cu_seqlens_kv,
+                         NVTETensor SoftmaxOffset, NVTETensor S, NVTETensor O, NVTETensorPack* aux,
+                         NVTETensor cu_seqlens_q, NVTETensor cu_seqlens_kv,
                          NVTETensor cu_seqlens_q_padded, NVTETensor cu_seqlens_kv_padded,
-                         NVTETensor /*page_table_k*/, NVTETensor /*page_table_v*/,
-                         NVTETensor rng_state, size_t max_seqlen_q, size_t max_seqlen_kv,
-                         bool is_training, bool return_max_logit, bool /*cuda_graph*/,
-                         float attn_scale, float dropout, NVTE_QKV_Layout qkv_layout,
-                         NVTE_Bias_Type bias_type, NVTE_Mask_Type attn_mask_type,
-                         NVTE_Softmax_Type softmax_type, int64_t window_size_left,
-                         int64_t window_size_right, NVTETensor workspace, void* stream) {
+                         NVTETensor page_table_k, NVTETensor page_table_v, NVTETensor rng_state,
+                         size_t max_seqlen_q, size_t max_seqlen_kv, bool is_training,
+                         bool return_max_logit, bool /*cuda_graph*/, float attn_scale,
+                         float dropout, NVTE_QKV_Layout qkv_layout, NVTE_Bias_Type bias_type,
+                         NVTE_Mask_Type attn_mask_type, NVTE_Softmax_Type softmax_type,
+                         int64_t window_size_left, int64_t window_size_right, NVTETensor workspace,
+                         void* stream) {
   reporting_as(__func__, [&] {
     const Inputs inputs{{tensor_of(Q), tensor_of(K), tensor_of(V)},
                         {tensor_of(cu_seqlens_q), tensor_of(cu_seqlens_q_padded), max_seqlen_q},
                         {tensor_of(cu_seqlens_kv), tensor_of(cu_seqlens_kv_padded), max_seqlen_kv},
                         {attn_scale, dropout, qkv_layout, bias_type, attn_mask_type, softmax_type,
                          window_size_left, window_size_right}};
-    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, is_training, return_max_logit}, aux,
+    refuse_pages(page_table_k, page_table_v);
+    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, S, is_training, return_max_logit}, aux,
             workspace, stream);
   });
 }
 
 void nvte_fused_attn_bwd(NVTETensor Q, NVTETensor K, NVTETensor V, NVTETensor O, NVTETensor dO,
-                         NVTETensor /*S*/, NVTETensor /*dP*/, const NVTETensorPack* aux,
-                         NVTETensor dQ, NVTETensor dK, NVTETensor dV, NVTETensor dBias,
-                         NVTETensor dSoftmaxOffset, NVTETensor cu_seqlens_q,
-                         NVTETensor cu_seqlens_kv, NVTETensor cu_seqlens_q_padded,
-                         NVTETensor cu_seqlens_kv_padded, size_t max_seqlen_q, size_t max_seqlen_kv,
-                         float attn_scale, float dropout, NVTE_QKV_Layout qkv_layout,
-                         NVTE_Bias_Type bias_type, NVTE_Mask_Type attn_mask_type,
-                         NVTE_Softmax_Type softmax_type, int64_t window_size_left,
-                         int64_t window_size_right, bool deterministic, bool /*cuda_graph*/,
-                         NVTETensor workspace, void* stream) {
+                         NVTETensor S, NVTETensor /*dP*/, const NVTETensorPack* aux, NVTETensor dQ,
+                         NVTETensor dK, NVTETensor dV, NVTETensor dBias, NVTETensor dSoftmaxOffset,
+                         NVTETensor cu_seqlens_q, NVTETensor cu_seqlens_kv,
+                         NVTETensor cu_seqlens_q_padded, NVTETensor cu_seqlens_kv_padded,
+                         size_t max_seqlen_q, size_t max_seqlen_kv, float attn_scale, float dropout,
+                         NVTE_QKV_Layout qkv_layout, NVTE_Bias_Type bias_type,
+                         NVTE_Mask_Type attn_mask_type, NVTE_Softmax_Type softmax_type,
+                         int64_t window_size_left, int64_t window_size_right, bool deterministic,
+                         bool /*cuda_graph*/, NVTETensor workspace, void* stream) {
   reporting_as(__func__, [&] {
     const Inputs inputs{{tensor_of(Q), tensor_of(K), tensor_of(V)},
                         {tensor_of(cu_seqlens_q), tensor_of(cu_seqlens_q_padded), max_seqlen_q},
@@ -64,6 +64,7 @@ void nvte_fused_attn_bwd(NVTETensor Q, NVTETensor K, NVTETensor V, NVTETensor O,
     backward(inputs,
              {O,
               dO,
+              S,
               {tensor_of(dQ), tensor_of(dK), tensor_of(dV)},
               dBias,
               dSoftmaxOffset,
@@ -73,10 +74,10 @@ void nvte_fused_attn_bwd(NVTETensor Q, NVTETensor K, NVTETensor V, NVTETensor O,
 }
 
 void nvte_fused_attn_fwd_kvpacked(
-    NVTETensor Q, NVTETensor KV, NVTETensor Bias, NVTETensor SoftmaxOffset, NVTETensor /*S*/,
+    NVTETensor Q, NVTETensor KV, NVTETensor Bias, NVTETensor SoftmaxOffset, NVTETensor S,
     NVTETensor O, NVTETensorPack* aux, NVTETensor cu_seqlens_q, NVTETensor cu_seqlens_kv,
-    NVTETensor cu_seqlens_q_padded, NVTETensor cu_seqlens_kv_padded, NVTETensor /*page_table_k*/,
-    NVTETensor /*page_table_v*/, NVTETensor rng_state, size_t max_seqlen_q, size_t max_seqlen_kv,
+    NVTETensor cu_seqlens_q_padded, NVTETensor cu_seqlens_kv_padded, NVTETensor page_table_k,
+    NVTETensor page_table_v, NVTETensor rng_state, size_t max_seqlen_q, size_t max_seqlen_kv,
     bool is_training, bool return_max_logit, bool /*cuda_graph*/, float attn_scale, float dropout,
     NVTE_QKV_Layout qkv_layout, NVTE_Bias_Type bias_type, NVTE_Mask_Type attn_mask_type,
     NVTE_Softmax_Type softmax_type, int64_t window_size_left, int64_t window_size_right,
@@ -87,13 +88,14 @@ void nvte_fused_attn_fwd_kvpacked(
                         {tensor_of(cu_seqlens_kv), tensor_of(cu_seqlens_kv_padded), max_seqlen_kv},
                         {attn_scale, dropout, qkv_layout, bias_type, attn_mask_type, softmax_type,
                          window_size_left, window_size_right}};
-    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, is_training, return_max_logit}, aux,
+    refuse_pages(page_table_k, page_table_v);
+    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, S, is_training, return_max_logit}, aux,
             workspace, stream);
   });
 }
 
 void nvte_fused_attn_bwd_kvpacked(
-    NVTETensor Q, NVTETensor KV, NVTETensor O, NVTETensor dO, NVTETensor /*S*/, NVTETensor /*dP*/,
+    NVTETensor Q, NVTETensor KV, NVTETensor O, NVTETensor dO, NVTETensor S, NVTETensor /*dP*/,
     const NVTETensorPack* aux, NVTETensor dQ, NVTETensor dKV, NVTETensor dBias,
     NVTETensor dSoftmaxOffset, NVTETensor cu_seqlens_q, NVTETensor cu_seqlens_kv,
     NVTETensor cu_seqlens_q_padded, NVTETensor cu_seqlens_kv_padded, size_t max_seqlen_q,
@@ -107,14 +109,15 @@ void nvte_fused_attn_bwd_kvpacked(
                         {tensor_of(cu_seqlens_kv), tensor_of(cu_seqlens_kv_padded), max_seqlen_kv},
                         {attn_scale, dropout, qkv_layout, bias_type, attn_mask_type, softmax_type,
                          window_size_left, window_size_right}};
-    backward(inputs,
-             {O, dO, unpack_kv("dKV", dQ, dKV, qkv_layout), dBias, dSoftmaxOffset, deterministic},
-             aux, workspace, stream);
+    backward(
+        inputs,
+        {O, dO, S, unpack_kv("dKV", dQ, dKV, qkv_layout), dBias, dSoftmaxOffset, deterministic},
+        aux, workspace, stream);
   });
 }
 
 void nvte_fused_attn_fwd_qkvpacked(NVTETensor QKV, NVTETensor Bias, NVTETensor SoftmaxOffset,
-                                   NVTETensor /*S*/, NVTETensor O, NVTETensorPack* aux,
+                                   NVTETensor S, NVTETensor O, NVTETensorPack* aux,
                                    NVTETensor cu_seqlens, NVTETensor cu_seqlens_padded,
                                    NVTETensor rng_state, size_t max_seqlen, bool is_training,
                                    bool return_max_logit, bool /*cuda_graph*/, float attn_scale,
@@ -129,12 +132,12 @@ void nvte_fused_attn_fwd_qkvpacked(NVTETensor QKV, NVTETensor Bias, NVTETensor S
                         lengths,
                         {attn_scale, dropout, qkv_layout, bias_type, attn_mask_type, softmax_type,
                          window_size_left, window_size_right}};
-    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, is_training, return_max_logit}, aux,
+    forward(inputs, {Bias, SoftmaxOffset, rng_state, O, S, is_training, return_max_logit}, aux,
             workspace, stream);
   });
 }
 
-void nvte_fused_attn_bwd_qkvpacked(NVTETensor QKV, NVTETensor O, NVTETensor dO, NVTETensor /*S*/,
+void nvte_fused_attn_bwd_qkvpacked(NVTETensor QKV, NVTETensor O, NVTETensor dO, NVTETensor S,
                                    NVTETensor /*dP*/, const NVTETensorPack* aux, NVTETensor dQKV,
                                    NVTETensor dBias, NVTETensor dSoftmaxOffset,
                                    NVTETensor cu_seqlens, NVTETensor cu_seqlens_padded,
@@ -152,7 +155,7 @@ void nvte_fused_attn_bwd_qkvpacked(NVTETensor QKV, NVTETensor O, NVTETensor dO, 
                         {attn_scale, dropout, qkv_layout, bias_type, attn_mask_type, softmax_type,
                          window_size_left, window_size_right}};
     backward(inputs,
-             {O, dO, unpack_qkv("dQKV", dQKV, qkv_layout), dBias, dSoftmaxOffset, deterministic},
+             {O, dO, S, unpack_qkv("dQKV", dQKV, qkv_layout), dBias, dSoftmaxOffset, deterministic},
              aux, workspace, stream);
   });
 }

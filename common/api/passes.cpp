@@ -78,6 +78,11 @@ Inputs sketch_inputs(const SideSketch& queries, const SideSketch& keys, size_t h
 
 }  // namespace
 
+void refuse_pages(NVTETensor key_table, NVTETensor value_table) {
+  require(!tensor_of(key_table).present() && !tensor_of(value_table).present(),
+          "a page table is given; expected empty ones, as only nvte_attn_run takes one");
+}
+
 void forward(const Inputs& inputs, const ForwardArguments& arguments, NVTETensorPack* aux,
              NVTETensor workspace_handle, void* stream) {
   require_aux(aux);
@@ -101,6 +106,12 @@ void forward(const Inputs& inputs, const ForwardArguments& arguments, NVTETensor
   require(is_query || aux->size >= slots.dropout_family, "Aux_CTX_Tensors has size ", aux->size,
           "; expected ", slots.dropout_family + 1, ", from a first call with no workspace data");
 
+  require(has_dense_bias(problem) || !tensor_of(arguments.bias).present(),
+          "Bias is given; expected an empty one unless bias_type is a pre- or post-scale bias");
+  require(problem.softmax_type != NVTE_VANILLA_SOFTMAX ||
+              !tensor_of(arguments.softmax_offset).present(),
+          "SoftmaxOffset is given; expected an empty one with NVTE_VANILLA_SOFTMAX");
+  call.set_residuals(tensor_of(arguments.residuals));
   call.set_side_inputs(tensor_of(arguments.bias), tensor_of(arguments.softmax_offset),
                        tensor_of(arguments.rng_state));
   problem.out = call.like_out("O", tensor_of(arguments.out));
@@ -135,6 +146,7 @@ void backward(const Inputs& inputs, const BackwardArguments& arguments, const NV
   call.set_side_inputs(entry(slots.bias), entry(slots.softmax_offset), entry(AuxSlots::kRngState));
   problem.lse = call.statistic("the log-sum-exp in Aux_CTX_Tensors", entry(AuxSlots::kLse));
   problem.out = call.like_out("O", tensor_of(arguments.out));
+  call.set_residuals(tensor_of(arguments.residuals));
   problem.d_out = call.like_out("dO", tensor_of(arguments.d_out));
 
   const auto& [d_q, d_k, d_v] = arguments.gradients;

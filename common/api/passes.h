@@ -6,16 +6,18 @@
 namespace te_rocm {
 
 struct ForwardArguments {
-  NVTETensor bias, softmax_offset, rng_state, out;
+  NVTETensor bias, softmax_offset, rng_state, out, residuals;
   bool is_training, return_max_logit;
 };
 
 struct BackwardArguments {
-  NVTETensor out, d_out;
+  NVTETensor out, d_out, residuals;
   Operands gradients;
   NVTETensor d_bias, d_softmax_offset;
   bool deterministic;
 };
+
+void refuse_pages(NVTETensor key_table, NVTETensor value_table);
 
 void forward(const Inputs& inputs, const ForwardArguments& arguments, NVTETensorPack* aux,
              NVTETensor workspace, void* stream);

@@ -225,6 +225,19 @@ float* Translator::per_head(const char* name, const Tensor& tensor) const {
   return static_cast<float*>(array(name, tensor, kNVTEFloat32, problem.heads));
 }
 
+void Translator::set_residuals(const Tensor& bytes) {
+  if (!bytes.present() || bytes.dtype != kNVTEByte) return;
+  constexpr int64_t kBytesBeforeOut = 8;  // of each row, which keeps the output's part aligned
+  const int64_t rows = statistic_shape().elements(), channels = problem.head_dim_v;
+  auto* data =
+      static_cast<std::byte*>(array("S", bytes, kNVTEByte, rows * (kBytesBeforeOut + channels)));
+  problem.lse_residual = statistic("S", {data, kNVTEFloat32, statistic_shape()});
+  if (!has_out_residual(problem)) return;
+  const auto [_, batch_stride, head_stride, row_stride] = problem.lse_residual;
+  problem.out_residual = {bytes.data ? data + rows * kBytesBeforeOut : data,
+                          batch_stride * channels, head_stride * channels, row_stride * channels};
+}
+
 void Translator::set_side_inputs(const Tensor& bias, const Tensor& softmax_offset,
                                  const Tensor& rng_state) {
   if (has_dense_bias(problem)) problem.bias = pairs("Bias", bias);

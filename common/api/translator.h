@@ -49,6 +49,7 @@ class Translator {
   Pairs pairs(const char* name, const Tensor& tensor) const;
 
   float* per_head(const char* name, const Tensor& tensor) const;
+  void set_residuals(const Tensor& bytes);
   void set_side_inputs(const Tensor& bias, const Tensor& softmax_offset, const Tensor& rng_state);
 
   Shape statistic_shape() const;

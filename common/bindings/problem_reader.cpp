@@ -288,8 +288,9 @@ NVTEAttnRows ProblemReader::statistic(const TensorView& planes, int64_t plane) c
 }
 
 NVTEAttnRows ProblemReader::out_residual(const TensorView& planes) const {
-  const int64_t first = wants_row_max_ ? 3 : 2, channels = problem_.head_dim_v;
-  if (planes.shape[0] != first + channels || problem_.dtype == kNVTEFloat32) return {};
+  const int64_t first = wants_row_max_ ? 4 : 2, words = (problem_.head_dim_v + 3) / 4;
+  if (planes.shape[0] != first + words || problem_.dtype == kNVTEFloat32) return {};
+  const int64_t channels = words * sizeof(float);
   const int64_t head = planes.shape[3], entry = planes.shape[2] * head;
   require_shape(planes.empty() || planes.stride[0] == planes.shape[1] * entry, "lse");
   return {statistic(planes, first).data, entry * channels, head * channels, channels};

@@ -23,6 +23,8 @@ inline constexpr int64_t kMaxHeadDim = 512;
 inline constexpr int64_t kMaxRows = int64_t{1} << 29;
 inline constexpr int64_t kMaxBatchTimesHeads = int64_t{1} << 29;
 
+inline constexpr uint32_t kAllBackends = NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2 | NVTE_ATTN_AOTRITON;
+
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }
@@ -40,8 +42,18 @@ constexpr const char* dtype_name(NVTEDType dtype) {
 
 constexpr bool is_fp8(const Problem& problem) { return problem.fp8.family != NVTE_ATTN_FP8_NONE; }
 
+constexpr bool has_out_residual(const Problem& problem) {
+  return problem.dtype != kNVTEFloat32 && !is_fp8(problem);
+}
+
 constexpr bool has_dense_bias(const Problem& problem) {
   return problem.bias_type == NVTE_PRE_SCALE_BIAS || problem.bias_type == NVTE_POST_SCALE_BIAS;
+}
+
+// Whether a residual's bytes can be moved eight at a time, like the elements of an aligned output.
+inline bool has_whole_vectors(const Rows& residual) {
+  const auto address = reinterpret_cast<intptr_t>(residual.data);
+  return (address | residual.batch_stride | residual.head_stride | residual.row_stride) % 8 == 0;
 }
 
 // How far this side reaches in a bias, a mask or a dropout mask.

@@ -19,7 +19,6 @@ constexpr size_t kFirstStructSize = offsetof(Problem, d_softmax_offset) + sizeof
 constexpr int32_t kMaxCpuThreads = 4096;
 // Keeps the bytes of any buffer with a row for each token of each head inside 63 bits.
 constexpr int64_t kMaxRowsOfAllHeads = int64_t{1} << 48;
-constexpr uint32_t kAllBackends = NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2 | NVTE_ATTN_AOTRITON;
 
 template <typename... Name>
 void require_range(int64_t value, int64_t least, int64_t most, const Name&... name) {
@@ -128,6 +127,8 @@ void validate_scores(Problem& problem) {
           "; expected 0 to 1");
 }
 
+}  // namespace
+
 void drop_fields_of_other_pass(Problem& problem, Pass pass) {
   if (pass == NVTE_ATTN_FORWARD) {
     problem.d_out = problem.d_lse = problem.d_q = problem.d_k = problem.d_v = {};
@@ -138,8 +139,6 @@ void drop_fields_of_other_pass(Problem& problem, Pass pass) {
     problem.needs_backward = false;
   }
 }
-
-}  // namespace
 
 Problem default_problem() {
   Problem problem{};

@@ -11,6 +11,8 @@ enum class Purpose { kRun, kSelect, kDropoutMask, kCast };
 
 Problem default_problem();
 
+void drop_fields_of_other_pass(Problem& problem, Pass pass);
+
 // A well-aligned address that marks a tensor as present in a problem that is only planned.
 inline void* placeholder() {
   alignas(256) static char byte;

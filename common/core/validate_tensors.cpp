@@ -2,6 +2,7 @@
 #include <array>
 #include <cstdint>
 #include <ostream>
+#include <span>
 
 #include "core/errors.h"
 #include "core/validate.h"
@@ -95,11 +96,14 @@ class TensorChecker {
     check({name, rows.data, operand_bytes(), shape, strides}, Access::kRead, Presence::kRequired);
   }
 
-  // A tensor with `channels` fp32 values for each query.
-  void statistic(const char* name, Rows& rows, Access access, Presence presence,
-                 int64_t channels = 1) const {
-    check_rows(name, rows, problem_.queries, problem_.heads, channels, sizeof(float), access,
-               presence);
+  // A tensor with an fp32 value for each query.
+  void statistic(const char* name, Rows& rows, Access access, Presence presence) const {
+    check_rows(name, rows, problem_.queries, problem_.heads, 1, sizeof(float), access, presence);
+  }
+
+  void out_residual(Rows& rows, Access access) const {
+    check_rows("out_residual", rows, problem_.queries, problem_.heads, problem_.head_dim_v, 1,
+               access, Presence::kOptional);
   }
 
   void pairs(const char* name, Pairs& pairs, int64_t bytes, Access access) const {
@@ -156,10 +160,30 @@ class TensorChecker {
     require(access == Access::kRead || elements_are_distinct(view), view.name, " has shape ",
             view.shape, " and strides ", view.strides,
             "; expected an output whose elements do not overlap");
+    if (purpose_ == Purpose::kRun) require_own_memory({view.name, view.data, access});
+  }
+
+  struct Start {
+    const char* name;
+    const void* data;
+    Access access;
+  };
+
+  // Views may interleave, so only a common first element counts.
+  void require_own_memory(const Start& start) const {
+    for (const Start& other : std::span(starts_.data(), start_count_)) {
+      require(other.data != start.data ||
+                  (other.access == Access::kRead && start.access == Access::kRead),
+              start.name, " shares memory with ", other.name,
+              "; expected an output to have its own");
+    }
+    starts_.at(start_count_++) = start;
   }
 
   const Problem& problem_;
   Purpose purpose_;
+  mutable std::array<Start, 40> starts_;
+  mutable size_t start_count_ = 0;
 };
 
 void require_absent(const char* name, const void* data, const char* condition) {
@@ -176,7 +200,7 @@ void validate_rows(const TensorChecker& check, Problem& p, Pass pass) {
   check.tokens("out", p.out, p.queries, p.heads, p.head_dim_v, result, kRequired);
   if (p.dtype == kNVTEFloat32)
     require_absent("out_residual", p.out_residual.data, "out has 16 bits");
-  check.statistic("out_residual", p.out_residual, result, kOptional, p.head_dim_v);
+  check.out_residual(p.out_residual, result);
   check.statistic("lse", p.lse, result, kRequired);
   check.statistic("lse_residual", p.lse_residual, result, kOptional);
   check.statistic("row_max", p.row_max, kWrite, kOptional);

@@ -80,7 +80,7 @@ def assert_accurate(actual, true, plain, dtype, zeros=None, context=""):
     """The accuracy rule, over dictionaries of tensors whose gradients' names start with "d".
 
     The largest error is at most twice that of plain PyTorch in the same dtype, or three times for
-    a gradient, plus max(2 * eps, 2e-5) * max(1, largest true value).
+    a gradient, plus max(2 * eps, 2e-5) times the largest true value, or times 1 if all are zero.
     """
     zeros = zeros or {}
     measures = [_measure(actual[name], true[name], plain[name], zeros.get(name)) for name in actual]
@@ -88,7 +88,7 @@ def assert_accurate(actual, true, plain, dtype, zeros=None, context=""):
     faults = []
     for name, measure in zip(actual, torch.stack(measures).tolist(), strict=True):
         error, plain_error, largest, nonzeros = measure
-        bound = (3 if name.startswith("d") else 2) * plain_error + floor * max(1, largest)
+        bound = (3 if name.startswith("d") else 2) * plain_error + floor * (largest or 1)
         if not error <= bound:
             faults.append(
                 f"{name} is off by {error:.3g}, over the bound of {bound:.3g} "

@@ -157,7 +157,7 @@ class ForwardWorker {
       transpose<Isa>(state.out_columns, geometry_.v.padded, lanes_of<Isa>(block), staged_);
     }
     const TokenRows out = side.rows(problem_.out, block.head, element_bytes(problem_.dtype));
-    const TokenRows out_residuals = side.rows(problem_.out_residual, block.head);
+    const TokenRows out_residuals = side.rows(problem_.out_residual, block.head, 1);
     const TokenRows lses = side.rows(problem_.lse, block.head);
     const TokenRows residuals = side.rows(problem_.lse_residual, block.head);
     const TokenRows maxima = side.rows(problem_.row_max, block.head);

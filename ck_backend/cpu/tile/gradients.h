@@ -146,15 +146,11 @@ class Gradients {
   // What the rounding of O took from O . dO.
   float lost_delta(const QueryBlock& block, int64_t query) const {
     const Side& side = block.sequence->queries;
-    const Channels<Isa>& v = geometry_.v;
-    const float* residual = &side.rows(problem_.out_residual, block.head).scalar(query);
-    alignas(Vec<Isa>) float d_out[kMaxHeadDim];
-    const TokenRows d_outs = side.rows(problem_.d_out, block.head, element_bytes(v.dtype));
-    read_row<Isa>(v.dtype, d_outs[query], 1, v.count, d_out);
-    float sum = 0;
-    for (int64_t channel = 0; channel < v.count; ++channel)
-      sum += residual[channel] * d_out[channel];
-    return sum;
+    const auto row = [&](const Rows& rows, int64_t bytes) {
+      return side.rows(rows, block.head, bytes)[query];
+    };
+    return geometry_.v.residual_product(row(problem_.out, 2), row(problem_.out_residual, 1),
+                                        row(problem_.d_out, 2));
   }
 
   const Problem& problem_;

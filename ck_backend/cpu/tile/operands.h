@@ -129,21 +129,52 @@ class Channels {
     std::memset(to, 0, count * element_bytes(dtype));
   }
 
-  // What write() rounded away, as fp32. It overwrites `from`.
+  // What write() rounds away, in the bytes that attention.h defines.
   void write_residual(float* from, float factor, bool real, std::byte* to) const {
+    using Ints = typename Isa::Ints;
+    const int shift = residual_shift();
+    alignas(Ints) int32_t steps[kMaxHeadDim];
     for (int64_t channel = 0; channel < count; channel += Isa::kLanes) {
-      const Vec<Isa> exact = vec<Isa>(from + channel) * factor;
+      const Vec<Isa> exact = real ? vec<Isa>(from + channel) * factor : Vec<Isa>{};
       std::byte rounded[sizeof(Vec<Isa>)];
       store_values<Isa>(dtype, exact, rounded);
-      vec<Isa>(from + channel) = real ? exact - load_values<Isa>(dtype, rounded) : Vec<Isa>{};
+      const Ints lost = Ints(abs<Isa>(exact)) - Ints(abs<Isa>(load_values<Isa>(dtype, rounded)));
+      const Ints step = (lost + (1 << shift) / 2) >> shift;
+      *reinterpret_cast<Ints*>(steps + channel) = step < -128 ? -128 : step > 127 ? 127 : step;
     }
-    std::memcpy(to, from, count * sizeof(float));
+    for (int64_t channel = 0, end = count; channel < end; ++channel)
+      to[channel] = std::byte(steps[channel]);
+  }
+
+  // The product of `other` with what rounding took from a row.
+  float residual_product(const std::byte* row, const std::byte* residual,
+                         const std::byte* other) const {
+    using Ints = typename Isa::Ints;
+    alignas(Ints) float rounded[kMaxHeadDim], factors[kMaxHeadDim];
+    alignas(Ints) int32_t steps[kMaxHeadDim];
+    read_row<Isa>(dtype, row, 1, count, rounded);
+    read_row<Isa>(dtype, other, 1, count, factors);
+    *reinterpret_cast<Ints*>(steps + (count - 1) / Isa::kLanes * Isa::kLanes) = Ints{};
+    for (int64_t channel = 0; channel < count; ++channel)
+      steps[channel] = int8_t(residual[channel]);
+    Vec<Isa> sums{};
+    for (int64_t channel = 0; channel < count; channel += Isa::kLanes) {
+      const Vec<Isa> nearest = vec<Isa>(rounded + channel);
+      const Ints step = *reinterpret_cast<Ints*>(steps + channel) << residual_shift();
+      const auto exact = Vec<Isa>(Ints(nearest) + step);
+      sums += (exact - nearest) * vec<Isa>(factors + channel);
+    }
+    float sum = 0;
+    for (int lane = 0; lane < Isa::kLanes; ++lane) sum += sums[lane];
+    return sum;
   }
 
   const NVTEDType dtype;
   const int64_t count, padded, words;
 
  private:
+  int residual_shift() const { return dtype == kNVTEBFloat16 ? 8 : 5; }
+
   // Rows of one head often lie a page apart, where the processor stops fetching ahead.
   static constexpr int64_t kPrefetchRows = 8;
 };

@@ -50,7 +50,7 @@ void fill_head(const Problem& problem, Pass pass, const Sequence& sequence, int6
   const Padding queries = query_padding(sequence), keys = key_padding(sequence);
   if (pass == NVTE_ATTN_FORWARD) {
     queries.clear(problem.out, head, problem.head_dim_v, bytes);
-    queries.clear(problem.out_residual, head, problem.head_dim_v, sizeof(float));
+    queries.clear(problem.out_residual, head, problem.head_dim_v, 1);
     queries.fill(problem.lse, head, sink_logit(problem, head));
     queries.fill(problem.lse_residual, head, 0);
     queries.fill(problem.row_max, head, -INFINITY);

@@ -1,5 +1,6 @@
 // Joins the records of each row in a fixed order, and writes the forward's results.
 #include "decode/params.h"
+#include "parts/checks.cuh"
 #include "parts/softmax.cuh"
 
 namespace te_rocm::hopper {
@@ -59,7 +60,7 @@ struct Task {
   __device__ explicit Task(const DecodeParams& p) {
     const uint32_t width = 32 / p.combiners, pieces = p.head_dim_v / kCombineChannels;
     const uint32_t index =
-        (blockIdx.x * kCombineThreads + threadIdx.x) / 32 * width + lane() % width;
+        ((blockIdx.x - p.checkers) * kCombineThreads + threadIdx.x) / 32 * width + lane() % width;
     combiner = lane() / width;
     channel = index % pieces * kCombineChannels;
     head = index / pieces % p.heads;
@@ -102,16 +103,18 @@ __device__ void write_row(const DecodeParams& p, const Task& task, const Part& w
   const float sink = p.sinks ? p.sinks[task.head] : p.fixed_sink;
   const RowResult result = finish_row(whole.softmax.peak, whole.softmax.total, p.unit, sink);
   uint32_t pairs[kCombineChannels / 2];
+  uint2 codes[kCombineChannels / 2];
 #pragma unroll
   for (int i = 0; i < kCombineChannels; i += 2) {
     const float low = __fmul_rn(whole.sums.values[i], result.normaliser);
     const float high = __fmul_rn(whole.sums.values[i + 1], result.normaliser);
     pairs[i / 2] = pack(low, high);
-    if (!p.out_residual.data) continue;
-    float* const residual =
-        row_address<float>(p.out_residual, task.batch, task.head, task.row) + task.channel;
-    residual[i] = low - unpack(pairs[i / 2]).x;
-    residual[i + 1] = high - unpack(pairs[i / 2]).y;
+    codes[i / 2] = encode_residuals(low, high, pairs[i / 2]);
+  }
+  if (p.out_residual.data) {
+    *reinterpret_cast<uint2*>(row_address<int8_t>(p.out_residual, task.batch, task.head, task.row) +
+                              task.channel) = {gather_residuals(codes[0], codes[1]),
+                                               gather_residuals(codes[2], codes[3])};
   }
   *reinterpret_cast<uint4*>(row_address<uint16_t>(p.out, task.batch, task.head, task.row) +
                             task.channel) = {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -125,10 +128,28 @@ __device__ void write_row(const DecodeParams& p, const Task& task, const Part& w
   write(p.row_max, whole.softmax.peak * p.unit);
 }
 
+// Only the pages in view: a sliding window's earlier ones may have been given up.
+__device__ void check_sequence(const DecodeParams& p, int batch) {
+  if (threadIdx.x == 0) check_lengths(p, batch);
+  if (!p.pages.table) return;
+  const Tile tile{batch + 1, 0, span_of(p.queries, batch + 1, p.batch),
+                  span_of(p.keys, batch + 1, p.batch)};
+  const Band band = band_of(p, tile, p.most_queries, false);
+  const int32_t* const entries = p.pages.table + batch * p.pages.table_batch_stride;
+  const int size = p.pages.size, end = (band.end + size - 1) / size;
+  bool are_pages = true;
+#pragma unroll 8
+  for (int column = band.begin / size + threadIdx.x; column < end; column += kCombineThreads)
+    are_pages &= uint32_t(entries[column]) < p.pages.count;
+  require(are_pages, "a page table must name a page of the cache for every key in view");
+}
+
 }  // namespace
 
+// The first blocks each check a sequence. In the sweep, an assertion's call would cost registers.
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ DecodeParams p) {
+  if (blockIdx.x < p.checkers) return check_sequence(p, blockIdx.x);
   const Task task(p);
   const Part whole = join_records(p, task);
   if (task.combiner == 0 && task.flat_row < p.query_rows) write_row(p, task, whole);

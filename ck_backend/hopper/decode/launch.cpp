@@ -19,7 +19,7 @@ constexpr int64_t kCombineThreadsAtOnce = 1 << 17;
 // At most; only the device knows the lengths.
 int64_t step_count(const Problem& problem, const Image& image) {
   return std::min<int64_t>(problem.batch * ceil_div(keys_in_view(problem), image.streamed_rows),
-                           tile_capacity(problem, problem.keys, image.streamed_rows));
+                           tile_capacity(whole_batch(problem), problem.keys, image.streamed_rows));
 }
 
 int64_t query_rows(const Problem& problem) {
@@ -40,8 +40,11 @@ Sequences stored_keys(const Problem& problem) {
   return problem.pages.table ? Sequences{.rows = problem.pages.size} : problem.keys;
 }
 
-DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, void* workspace)
-    : problem_(problem), image_(image), workspace_(workspace), params_{params_of(problem)} {
+DecodeLaunch::DecodeLaunch(const Problem& problem, const Image& image, void* workspace)
+    : problem_(problem),
+      image_(image),
+      workspace_(workspace),
+      params_{params_of(problem, whole_batch(problem))} {
   DecodeParams& p = params_;
   p.q_rows = problem.q;
   p.pages = problem.pages;
@@ -57,6 +60,7 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, Pass, const Image& image, voi
   p.teams = team_count(problem, problem.kv_heads * p.row_tiles, step_count(problem, image));
   p.records_each = rows <= kWarpgroupRows ? image.consumers : 1;
   const int64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
+  p.checkers = p.queries.cu_seqlens || p.keys.cu_seqlens || p.pages.table ? p.batch : 0;
   p.combiners = 1;
   while (p.combiners * kCombineRecords < usual_records && p.combiners < kMostCombiners &&
          2 * combine_threads() <= kCombineThreadsAtOnce) {
@@ -76,7 +80,7 @@ int64_t DecodeLaunch::combine_threads() const {
 
 int64_t DecodeLaunch::most_tiles() const {
   return std::max<int64_t>(combine_threads(),
-                           tile_capacity(problem_, problem_.keys, image_.streamed_rows));
+                           tile_capacity(params_.round, problem_.keys, image_.streamed_rows));
 }
 
 void DecodeLaunch::run(void* stream) {
@@ -88,7 +92,8 @@ void DecodeLaunch::run(void* stream) {
   const Launcher launcher{p.device_index, stream};
   launcher.sweep(image_, params_.teams * p.kv_heads * params_.row_tiles, &params_);
   launcher.start(*find_image("decode_combine", image_.dtype), "combine",
-                 ceil_div(combine_threads(), kCombineThreads), kCombineThreads, &params_);
+                 params_.checkers + ceil_div(combine_threads(), kCombineThreads), kCombineThreads,
+                 &params_);
 }
 
 }  // namespace te_rocm::hopper

@@ -15,7 +15,7 @@ Sequences stored_keys(const Problem& problem);
 class DecodeLaunch {
  public:
   // The workspace may be null for asking about sizes.
-  DecodeLaunch(const Problem& problem, Pass pass, const Image& image, void* workspace);
+  DecodeLaunch(const Problem& problem, const Image& image, void* workspace);
 
   size_t workspace_bytes() const { return workspace_.bytes(); }
   // The largest number of tiles or threads that any of its kernels counts through.

@@ -35,6 +35,7 @@ struct DecodeParams : Params {
   Partial* partials;  // for each place
   float* sums;        // as [place, channel]
   int32_t combiners;  // how many threads divide a row's records; a power of two
+  int32_t checkers;   // blocks before theirs
 
   bool has_softcap, has_alibi;
 };

@@ -21,7 +21,8 @@ const Image* find_fp8_image(const Problem& p, Pass pass) {
                     p.head_dim_v);
 }
 
-Fp8Launch::Fp8Launch(const Problem& problem, Pass pass, const Image& image, void* workspace)
+Fp8Launch::Fp8Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
+                     void* workspace)
     : problem_(problem),
       is_backward_(pass == NVTE_ATTN_BACKWARD),
       image_(image),
@@ -30,7 +31,7 @@ Fp8Launch::Fp8Launch(const Problem& problem, Pass pass, const Image& image, void
       v_{problem.v, true, problem.head_dim_v},
       d_out_{problem.d_out, false, problem.head_dim_v},
       workspace_(workspace),
-      params_{params_of(problem)} {
+      params_{params_of(problem, round)} {
   params_.fp8 = problem.fp8;
   params_.is_fp16 = problem.dtype == kNVTEFloat16;
   params_.peak_slack = problem.row_max.data ? 0 : kPeakSlack;
@@ -60,7 +61,8 @@ const Image& Fp8Launch::image_of(std::string_view kernel) const {
 }
 
 Schedule Fp8Launch::schedule(bool of_keys, int tile_rows, int64_t wave) {
-  const Schedule schedule = schedule_of(problem_, of_keys, tile_rows, wave, false, workspace_);
+  const Schedule schedule =
+      schedule_of(problem_, params_.round, of_keys, tile_rows, wave, false, workspace_);
   most_tiles_ = std::max(most_tiles_, tile_count(schedule));
   return schedule;
 }
@@ -71,8 +73,9 @@ Transposition Fp8Launch::transposition(const Operand& operand, const Image& read
   Transposition result{
       .source = operand.rows,
       .side = side_of(side),
+      .round = params_.round,
       .slots = {static_cast<int32_t>(ceil_div(side.rows, rows)),
-                tile_capacity(problem_, side, rows)},
+                tile_capacity(params_.round, side, rows)},
       .batch = params_.batch,
       .heads = operand.is_of_keys ? params_.heads / params_.heads_per_kv : params_.heads,
       .channels = static_cast<int32_t>(operand.channels),

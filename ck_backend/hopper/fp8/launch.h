@@ -1,4 +1,4 @@
-// Lays out one pass of the FP8 Hopper kernels, and launches it.
+// Lays out one round of a pass of the FP8 Hopper kernels, and launches it.
 #pragma once
 
 #include "../layout.h"
@@ -12,7 +12,8 @@ const Image* find_fp8_image(const Problem& problem, Pass pass);
 class Fp8Launch {
  public:
   // The workspace may be null for asking about sizes.
-  Fp8Launch(const Problem& problem, Pass pass, const Image& image, void* workspace);
+  Fp8Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
+            void* workspace);
 
   size_t workspace_bytes() const { return workspace_.bytes(); }
   // The largest number of tiles that any of its kernels counts through.

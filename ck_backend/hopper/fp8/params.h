@@ -19,6 +19,7 @@ struct Slots {
 struct Transposition {
   NVTEAttnRows source;
   Side side;
+  Round round;
   Slots slots;
   int32_t batch, heads, channels;
   int32_t tile_rows, tile_channels;

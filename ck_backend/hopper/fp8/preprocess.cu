@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
     record.units = units, record.head = work.head, record.start = work.tile.start;
   }
   record_statistics<Record>(p, work, slot, !(units.score > 0), [&](bool is_token, int row) {
-    return is_token ? partial_product(p, work, row) * d_out : 0;
+    return RowShare{is_token ? partial_product(p, work, row) * d_out : 0};
   });
 }
 

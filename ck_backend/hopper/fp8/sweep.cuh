@@ -61,8 +61,9 @@ struct KeyCursor {
       : head(work.head / p.heads_per_kv),
         start(work.band.begin),
         slot(head * p.key_slots.per_head + start / kStreamedRows +
-             (p.keys.starts ? first_packed_slot(work.tile.keys, work.tile.entry, kStreamedRows)
-                            : work.batch * p.key_slots.per_dense_entry)) {}
+             (p.keys.starts
+                  ? first_packed_slot(work.tile.keys, work.tile.entry, p.round, kStreamedRows)
+                  : (work.batch - p.round.first) * p.key_slots.per_dense_entry)) {}
 
   __device__ void advance(const Params&) { start += kStreamedRows, ++slot; }
 };

@@ -13,12 +13,13 @@ struct Place {
 
 __device__ Place place_of(const Transposition& t, int slot) {
   if (!t.side.starts)
-    return {slot / t.slots.per_dense_entry + 1, slot % t.slots.per_dense_entry * t.tile_rows};
+    return {t.round.first + slot / t.slots.per_dense_entry + 1,
+            slot % t.slots.per_dense_entry * t.tile_rows};
   const auto first_slot = [&](int entry) {
-    return first_packed_slot(span_of(t.side, entry, t.batch), entry, t.tile_rows);
+    return first_packed_slot(span_of(t.side, entry, t.batch), entry, t.round, t.tile_rows);
   };
-  int entry = 0;
-  for (int last = t.batch; entry < last;) {
+  int entry = t.round.first + (t.round.first > 0);
+  for (int last = t.round.first + t.round.count; entry < last;) {
     const int middle = (entry + last + 1) / 2;
     first_slot(middle) <= slot ? entry = middle : last = middle - 1;
   }
@@ -41,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(kTranspositionThreads)
   const int head = blockIdx.x / t.slots.per_head;
   const auto [entry, start] = place_of(t, blockIdx.x % t.slots.per_head);
   const Span span = span_of(t.side, entry, t.batch);
-  if (start > 0 && start >= span.length) return;  // A sweep reads the first tile in any case.
+  // A sweep reads the first tile in any case. Slots before it are those of earlier rounds' rows.
+  if (start < 0 || (start > 0 && start >= span.length)) return;
   char* const tile = t.tiles + int64_t{blockIdx.x} * t.tile_rows * t.tile_channels;
 
   const int groups = t.tile_rows / 16, first_token = threadIdx.x % groups * 16;

@@ -74,7 +74,7 @@ class Consumer {
   struct Preloaded {
     float lse[kStreamedRows / 4];
     float slope;
-    bool is_large;
+    Rarities rarities;
   };
 
   __device__ const Work& work() const { return shared_.work[tile_]; }
@@ -160,6 +160,8 @@ class Consumer {
     } else {
       finish<kStartsValuesEarly>(d_weights);
     }
+    if (!(kFeatures & kDropout) && preloaded.rarities.has_copy)
+      mend_copies(d_weights, packed_weights);
     d_weights.for_each([&](float& d_weight, int half, int column) {
       float& weight = weights.at(half, column);
       if constexpr (!kKeepsExactWeights) weight = packed_weights.at(half, column);
@@ -186,7 +188,7 @@ class Consumer {
     Preloaded preloaded;
     if constexpr (kFeatures & kAlibi) preloaded.slope = alibi_slope(p_, batch_, at.head);
     shared_.q().wait(step_);
-    preloaded.is_large = statistics().is_large;
+    preloaded.rarities = statistics().rarities;
 #pragma unroll
     for (int i = 0; i < kPreloadsLse * kStreamedRows / 4; ++i)
       preloaded.lse[i] = statistics().lse[fragment_first_column() + i / 2 * 8 + i % 2];
@@ -215,7 +217,7 @@ class Consumer {
       apply_alibi(p_, scores, preloaded.slope, first_key_ - diagonal_ - at.start);
     visibility_.apply(scores, work(), consumer_, at.start);
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
-    if (preloaded.is_large) {
+    if (preloaded.rarities.is_large) {
       const float* const large_lse = statistics().large_lse + fragment_first_column();
       scores.for_each([&](float& score, int half, int column) {
         visit(score, 1, half, column);
@@ -254,6 +256,15 @@ class Consumer {
     d_scores.for_each([&](float& d_score, int half, int column) {
       if (Scores::has_bit(whole, half, column))
         d_score = statistics().d_lse[fragment_first_column() + column];
+    });
+  }
+
+  // The same without dropout, where the statistics can tell which rows to look at.
+  __device__ void mend_copies(Scores& d_weights, const PackedScores& weights) const {
+    d_weights.for_each([&](float& d_weight, int half, int column) {
+      const int query = fragment_first_column() + column;
+      if (weights.at(half, column) >= 1 && statistics().is_copy[query])
+        d_weight = statistics().d_lse[query];
     });
   }
 

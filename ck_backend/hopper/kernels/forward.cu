@@ -192,7 +192,8 @@ class Consumer {
                shared_.staging, consumer_);
     if (p_.out_residual.data) {
       write_residuals(out_, factors,
-                      {p_.out_residual, span, work.batch, work.head, first_row, 0, p_.head_dim_v});
+                      {p_.out_residual, span, work.batch, work.head, first_row, 0, p_.head_dim_v},
+                      shared_.staging, consumer_);
     }
   }
 

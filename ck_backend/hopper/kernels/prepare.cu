@@ -1,5 +1,6 @@
-// Runs before a pass: clears what it adds to, and lists the tiles of sequences with their own
-// lengths.
+// Runs before a round: clears what it adds to, and checks and lists the tiles of sequences with
+// their own lengths.
+#include "parts/checks.cuh"
 #include "parts/schedule.cuh"
 
 namespace te_rocm::hopper {
@@ -18,11 +19,14 @@ __device__ int bucket_of(const Params& p, const Schedule& schedule, Tile tile) {
 
 template <typename Visit>
 __device__ void for_each_tile(const Params& p, const Schedule& schedule, Visit visit) {
-  for (int entry = threadIdx.x; entry <= p.batch; entry += kPrepareThreads) {
+  const auto [first, count] = p.round;
+  for (int entry = first + (first > 0) + threadIdx.x; entry <= first + count;
+       entry += kPrepareThreads) {
     Tile tile{entry, 0, span_of(p.queries, entry, p.batch), span_of(p.keys, entry, p.batch)};
     int extent = (schedule.of_keys ? tile.keys : tile.queries).extent;
     // Keys without queries still take one step in the backward, which reads a tile's statistics.
-    if (blockIdx.x == kQueryPassBlock && p.queries.starts) extent = max(extent, 1);
+    if (blockIdx.x == kQueryPassBlock && p.queries.starts && tile.keys.extent > 0)
+      extent = max(extent, 1);
     for (; tile.start < extent; tile.start += schedule.tile_rows)
       visit(tile, bucket_of(p, schedule, tile));
   }
@@ -56,7 +60,11 @@ __device__ void list_tiles(const Params& p, const Schedule& schedule) {
 extern "C" __global__ void __launch_bounds__(kPrepareThreads)
     prepare(const __grid_constant__ Params p) {
   const Schedule& schedule = blockIdx.x == kQueryPassBlock ? p.query_tiles : p.schedule;
-  if (schedule.list) list_tiles(p, schedule);
+  if (schedule.list) {
+    for (int n = threadIdx.x; n < p.round.count; n += kPrepareThreads)
+      check_lengths(p, p.round.first + n);
+    list_tiles(p, schedule);
+  }
   if (blockIdx.x == kQueryPassBlock) return;
   if (threadIdx.x < kMostSweeps && p.claimed_tiles) p.claimed_tiles[threadIdx.x] = 0;
   if (!p.d_sinks || !schedule.list) return;

@@ -7,31 +7,27 @@
 namespace te_rocm::hopper {
 namespace {
 
-// This thread's share of out . d_out for a row.
-__device__ float partial_delta(const Params& p, const Work& work, int row) {
+__device__ RowShare share_of_row(const Params& p, const Work& work, int row) {
   const auto* out = row_address<uint16_t>(p.out, work.batch, work.head, row);
+  const auto* residual = row_address<int8_t>(p.out_residual, work.batch, work.head, row);
   const auto* d_out = row_address<uint16_t>(p.d_out_rows, work.batch, work.head, row);
-  float sum = 0;
+  RowShare share{};
 #pragma unroll
   for (int step = 0; step < kHeadDimV / 8 / kThreadsPerRow; ++step) {
     const int channel = (step * kThreadsPerRow + threadIdx.x % kThreadsPerRow) * 8;
     const bool inside = channel < p.head_dim_v;
     const uint4 left = inside ? *reinterpret_cast<const uint4*>(out + channel) : uint4{};
+    const uint2 codes = inside ? *reinterpret_cast<const uint2*>(residual + channel) : uint2{};
     const uint4 right = inside ? *reinterpret_cast<const uint4*>(d_out + channel) : uint4{};
-    const auto add = [&](uint32_t left_pair, uint32_t right_pair) {
-      const float2 a = unpack(left_pair), b = unpack(right_pair);
-      sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
+    const auto add = [&](uint32_t left_pair, uint32_t pair_codes, uint32_t right_pair) {
+      const float2 a = with_residuals(left_pair, pair_codes), b = unpack(right_pair);
+      share.delta = fmaf(a.x, b.x, fmaf(a.y, b.y, share.delta));
     };
-    add(left.x, right.x), add(left.y, right.y), add(left.z, right.z), add(left.w, right.w);
+    add(left.x, codes.x, right.x), add(left.y, codes.x >> 16, right.y);
+    add(left.z, codes.y, right.z), add(left.w, codes.y >> 16, right.w);
+    share.lost_bits += __popc(codes.x) + __popc(codes.y);
   }
-  if (!p.out_residual.data) return sum;
-  const auto* residual = row_address<float>(p.out_residual, work.batch, work.head, row);
-  for (int channel = threadIdx.x % kThreadsPerRow * 2; channel < p.head_dim_v;
-       channel += 2 * kThreadsPerRow) {
-    const float2 right = unpack(*reinterpret_cast<const uint32_t*>(d_out + channel));
-    sum = fmaf(residual[channel], right.x, fmaf(residual[channel + 1], right.y, sum));
-  }
-  return sum;
+  return share;
 }
 
 }  // namespace
@@ -43,10 +39,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kStreamedRows);
   record_statistics<Statistics>(p, work, slot, false, [&](bool is_token, int row) {
-    const float delta = is_token ? partial_delta(p, work, row) : 0;
+    const RowShare share = is_token ? share_of_row(p, work, row) : RowShare{};
     QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32).clear();
     if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
-    return delta;
+    return share;
   });
 }
 
@@ -57,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   for (int slot = threadIdx.x; slot < p.slots; slot += kBlockThreads)
     sum += p.d_sink_shares[blockIdx.x * p.slots + slot];
   sum = block_sum(sum);
-  if (threadIdx.x == 0) p.d_sinks[blockIdx.x] = sum;
+  if (threadIdx.x == 0) p.d_sinks[blockIdx.x] = p.round.first ? p.d_sinks[blockIdx.x] + sum : sum;
 }
 
 // Scales and rounds the tile's dQ sums.
@@ -84,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     clear_bias_sums(const __grid_constant__ Params p) {
-  BiasGradientSums(p.bias.gradient_sums, blockIdx.x, threadIdx.x / 32).clear();
+  if (p.round.first == 0)
+    BiasGradientSums(p.bias.gradient_sums, blockIdx.x, threadIdx.x / 32).clear();
   if (threadIdx.x == 0 && p.bias.turns) p.bias.turns[blockIdx.x] = 0;
 }
 

@@ -67,11 +67,12 @@ class Ordering {
   }
 
   // Without lengths, every entry that shares a bias visits the same slots. work_at() hands them
-  // out from the last KV head, and for each from the last batch entry.
+  // out from the last KV head, and for each from the round's last batch entry.
   __device__ void usher_to_bias(const Params& p, const Work& work, uint32_t step) {
     const bool shares_heads = p.bias.heads == 1;
     int earlier = shares_heads ? p.schedule.heads - 1 - work.head : 0;
-    if (p.bias.batch == 1) earlier = earlier * p.batch + p.batch - 1 - work.batch;
+    if (p.bias.batch == 1)
+      earlier = (earlier + 1) * p.round.count - 1 - (work.batch - p.round.first);
 
     QueryCursor at(p, work);
     for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {

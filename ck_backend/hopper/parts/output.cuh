@@ -1,6 +1,7 @@
 // Writes a warpgroup's rows from its registers.
 #pragma once
 
+#include "parts/residual.cuh"
 #include "parts/tiles.cuh"
 
 namespace te_rocm::hopper {
@@ -17,6 +18,11 @@ __device__ Element* row_address(const NVTEAttnRows& rows, int batch, int head, i
 
 __device__ inline void store_if(bool condition, float* target, float value) {
   asm volatile(STORE_IF("st.global.f32 [%1], %2")::"r"(int{condition}), "l"(target), "f"(value));
+}
+
+__device__ inline void store_if(bool condition, void* target, const uint2& value) {
+  asm volatile(STORE_IF("st.global.v2.u32 [%1], {%2, %3}")::"r"(int{condition}), "l"(target),
+               "r"(value.x), "r"(value.y));
 }
 
 __device__ inline void store_if(bool condition, void* target, const uint4& value) {
@@ -77,23 +83,50 @@ __device__ void write_rows(Fragment<kChannels>& sums, const float (&factors)[2],
   }
 }
 
-// What write_rows loses by rounding, in fp32. Only small calls ask for it.
-template <int kChannels>
+// What write_rows loses by rounding. A thread's bytes of two blocks of eight channels travel as one
+// pair, so each chunk of `staging` holds 16 channels, interleaved.
+template <int kChannels, typename Staging>
 __device__ void write_residuals(Fragment<kChannels>& sums, const float (&factors)[2],
-                                const Destination& to) {
+                                const Destination& to, Staging& staging, int consumer) {
+  constexpr int kRowsAtOnce = 4;
+  const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8, block = lane() % 8;
+  const int tokens = to.span.length - to.first_row - row,
+            owned = to.span.extent - to.first_row - row;
+  const uint32_t own_halves = block % 2 ? 0x7632 : 0x5410;
+  int8_t* const target =
+      row_address<int8_t>(to.rows, to.batch, to.head, to.span.origin + to.first_row + row) +
+      8 * block;
+  const auto encode = [&](int half, int column) {
+    const float low = __fmul_rn(sums.at(half, column), factors[half]);
+    const float high = __fmul_rn(sums.at(half, column + 1), factors[half]);
+    return encode_residuals(low, high, pack(low, high));
+  };
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = to.first_row + fragment_row(half);
-    float* const target = row_address<float>(to.rows, to.batch, to.head, to.span.origin + row) +
-                          fragment_first_column();
+  for (int channel = 0; channel < kChannels; channel += kPanelChannels) {
+    PackedFragment<kPanelChannels / 2> codes{};
 #pragma unroll
-    for (int column = 0; column < kChannels; column += 8) {
-      const float low = __fmul_rn(sums.at(half, column), factors[half]);
-      const float high = __fmul_rn(sums.at(half, column + 1), factors[half]);
-      const float2 rounded = unpack(pack(low, high));
-      const bool is_owned = row < to.span.extent && column < to.end_channel;
-      store_if(is_owned, target + column, row < to.span.length ? low - rounded.x : 0);
-      store_if(is_owned, target + column + 1, row < to.span.length ? high - rounded.y : 0);
+    for (int i = 0; i < kPanelChannels / 8; ++i) {
+      const int column = channel + i / 2 * 16;
+      if (column < kChannels)
+        codes.pairs[i] = gather_residuals(encode(i % 2, column), encode(i % 2, column + 8));
+    }
+    staging.store(codes, consumer * kWarpgroupRows);
+    __syncwarp();
+    uint4 chunks[16 / kRowsAtOnce];
+#pragma unroll
+    for (int step = 0; step < 16; step += kRowsAtOnce) {
+      chunks[step / kRowsAtOnce] =
+          step < tokens ? staging.chunk(consumer * kWarpgroupRows + row + step, block / 2)
+                        : uint4{};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < 16; step += kRowsAtOnce) {
+      const uint4& chunk = chunks[step / kRowsAtOnce];
+      store_if(step < owned && 8 * block + channel < to.end_channel,
+               target + step * to.rows.row_stride + channel,
+               uint2{__byte_perm(chunk.x, chunk.y, own_halves),
+                     __byte_perm(chunk.z, chunk.w, own_halves)});
     }
   }
 }

@@ -21,11 +21,17 @@ __device__ inline float block_sum(float value) {
   return value;
 }
 
-// Also writes the tile's share of the sink's gradient. partial_delta(is_token, row) gives this
-// thread's share of out . d_out.
-template <typename Record, typename PartialDelta>
+// Of one thread's channels.
+struct RowShare {
+  float delta;    // out . d_out
+  int lost_bits;  // that are set in the residual
+};
+
+// Also writes the tile's share of the sink's gradient. share_of_row(is_token, row) gives a
+// RowShare.
+template <typename Record, typename ShareOfRow>
 __device__ void record_statistics(const Params& p, const Work& work, int64_t slot,
-                                  bool counts_as_large, PartialDelta partial_delta) {
+                                  bool counts_as_large, ShareOfRow share_of_row) {
   const int row_in_tile = threadIdx.x / kThreadsPerRow;
   const bool is_token = work.tile.start + row_in_tile < work.tile.queries.length;
   const int row = work.tile.queries.origin + work.tile.start + row_in_tile;
@@ -33,22 +39,29 @@ __device__ void record_statistics(const Params& p, const Work& work, int64_t slo
     return is_token && column.data ? *row_address<float>(column, work.batch, work.head, row) : 0.0f;
   };
   const float lse = read(p.lse), residual = read(p.lse_residual), d_lse = read(p.d_lse);
-  float delta = partial_delta(is_token, row);
-  for (int distance = 1; distance < kThreadsPerRow; distance *= 2)
+  auto [delta, lost_bits] = share_of_row(is_token, row);
+  for (int distance = 1; distance < kThreadsPerRow; distance *= 2) {
     delta += __shfl_xor_sync(kWholeWarp, delta, distance);
+    lost_bits += __shfl_xor_sync(kWholeWarp, lost_bits, distance);
+  }
   const bool has_weights = is_token && lse != -INFINITY;
   delta = has_weights ? delta - d_lse : 0;
   const bool is_large =
       __syncthreads_or(has_weights && fabsf(lse) * kLog2E > kLargeExponent) || counts_as_large;
+  // An output that rounding left alone is most likely a copy of one value. Others lose 4 bits a
+  // byte.
+  const bool is_copy = has_weights && lost_bits <= p.head_dim_v;
+  const bool has_copy = __syncthreads_or(is_copy);
   Record& statistics = reinterpret_cast<Record*>(p.statistics)[slot];
   if (threadIdx.x % kThreadsPerRow == 0) {
     statistics.lse[row_in_tile] =
         has_weights ? fmaf(is_large ? 0 : lse, kLog2E, residual * kLog2E) : INFINITY;
     statistics.minus_delta[row_in_tile] = -delta;
     statistics.d_lse[row_in_tile] = d_lse;
+    statistics.is_copy[row_in_tile] = is_copy;
     statistics.large_lse[row_in_tile] = has_weights ? lse : 0;
   }
-  if (threadIdx.x == 0) statistics.is_large = is_large;
+  if (threadIdx.x == 0) statistics.rarities = {is_large, has_copy};
   if (!p.d_sinks) return;
   const bool counts = has_weights && threadIdx.x % kThreadsPerRow == 0;
   const float share = block_sum(counts ? -expf(p.sinks[work.head] - lse - residual) * delta : 0);

@@ -55,14 +55,14 @@ struct Work {
 __device__ inline Work work_at(const Params& p, const Schedule& schedule, int index,
                                int streamed_rows) {
   const int tiles = schedule.list ? *schedule.list_size : schedule.tiles;
-  const int heads = schedule.list ? schedule.heads : schedule.heads * p.batch;
+  const int heads = schedule.list ? schedule.heads : schedule.heads * p.round.count;
   const int countdown = tiles * heads - 1 - index;
   if (countdown < 0) return {.is_last = true};
   const int first_of_wave = countdown / tiles / schedule.heads_per_wave * schedule.heads_per_wave;
   const int wave_size = min(schedule.heads_per_wave, heads - first_of_wave);
   const int place = countdown - first_of_wave * tiles;
   const int member = first_of_wave + place % wave_size;
-  const int inner = schedule.batch_first ? p.batch : schedule.heads;
+  const int inner = schedule.batch_first ? p.round.count : schedule.heads;
   const int batch = schedule.batch_first ? member % inner : member / inner;
   const int head = schedule.batch_first ? member / inner : member % inner;
   const int rank = tiles - 1 - place / wave_size;
@@ -72,7 +72,7 @@ __device__ inline Work work_at(const Params& p, const Schedule& schedule, int in
     tile = schedule.list[rank];
   } else {
     // Under a causal mask, late queries and early keys have most to do.
-    tile = {batch + 1,
+    tile = {p.round.first + batch + 1,
             (schedule.of_keys ? rank : tiles - 1 - rank) * schedule.tile_rows,
             {0, p.queries.rows, p.queries.rows},
             {0, p.keys.rows, p.keys.rows}};
@@ -87,14 +87,15 @@ __device__ inline Work work_at(const Params& p, const Schedule& schedule, int in
 
 // The workspace has a slot for each tile of a side. A packed sequence has those from here up to its
 // successor's, which is always enough.
-__device__ inline int first_packed_slot(const Span& span, int entry, int rows) {
-  return span.origin / rows + entry;
+__device__ inline int first_packed_slot(const Span& span, int entry, const Round& round, int rows) {
+  return span.origin / rows + entry - round.first;
 }
 
 // Where the backward keeps what belongs to a query tile.
 __device__ inline int query_slot(const Params& p, const Work& work, int head, int start, int rows) {
-  const int first = p.queries.starts ? first_packed_slot(work.tile.queries, work.tile.entry, rows)
-                                     : work.batch * p.query_tiles.tiles;
+  const int first = p.queries.starts
+                        ? first_packed_slot(work.tile.queries, work.tile.entry, p.round, rows)
+                        : (work.batch - p.round.first) * p.query_tiles.tiles;
   return head * p.slots + first + start / rows;
 }
 

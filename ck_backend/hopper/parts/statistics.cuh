@@ -5,6 +5,10 @@
 
 namespace te_rocm::hopper {
 
+struct alignas(4) Rarities {
+  bool is_large, has_copy;
+};
+
 template <int kQueries>
 struct alignas(16) StatisticsOf {
   // In powers of two, and +inf for a row without weights, which makes them recompute as zeros.
@@ -14,7 +18,8 @@ struct alignas(16) StatisticsOf {
   // If some row is past kLargeExponent, the forward's own values are here, and `lse` holds only
   // their residuals.
   float large_lse[kQueries];
-  int32_t is_large;
+  bool is_copy[kQueries];  // whether the output looks like one key's value
+  Rarities rarities;
 };
 static_assert(sizeof(StatisticsOf<64>) == statistics_floats(64) * sizeof(float));
 

@@ -72,7 +72,7 @@ typedef struct NVTEAttnSequences {
 
 /* A paged KV cache. k and v are then [count, head, size, channel], and their batch strides step
  * from page to page. The keys are still a dense side: row j of batch entry n is row j % size of
- * page table[n][j / size]. An entry that names no page is read as the nearest one that does. */
+ * page table[n][j / size]. An entry must name a page if a query sees any of its rows. */
 typedef struct NVTEAttnPages {
   const int32_t* table; /* [batch, ceil(keys.rows / size)]; null if the keys are not paged */
   int64_t table_batch_stride;
@@ -143,7 +143,8 @@ typedef struct NVTEAttnProblem {
 
   NVTEAttnRows q, k, v;
 
-  /* The forward writes every row of these, padding too; the backward reads the first three. */
+  /* The forward writes every row of these, padding too; the backward reads the first three. A
+   * backward that lacks lse_residual or out_residual runs the forward again to get them. */
   NVTEAttnRows out;
   NVTEAttnRows lse; /* fp32 natural log-sum-exp, sinks included */
   /* Optional, fp32: what rounding took from lse, or 0 where that is -inf. It keeps gradients right
@@ -159,10 +160,10 @@ typedef struct NVTEAttnProblem {
   NVTEAttnPairs d_bias;
   float* d_softmax_offset;
 
-  /* Optional, fp32, in the shape of out, for 16-bit dtypes: what rounding took from out, or 0 from
-   * a kernel that cannot tell. The forward writes every row, and the backward adds it to out. It
-   * keeps the gradients of a call with few, sharply peaked rows as accurate as plain attention's.
-   */
+  /* Optional, int8, in the shape of out, for 16-bit dtypes: what rounding took from out, or 0 from
+   * a kernel that cannot tell. Times 256 for bf16, or 32 for fp16, it adds to the bits of out as an
+   * fp32 number. It keeps gradients right where one key dominates or the values share a large part.
+   * The fast kernels need it aligned to 8 bytes, with strides that are multiples of 8. */
   NVTEAttnRows out_residual;
 
   NVTEAttnPages pages; /* Forward only, with no backward to follow. */

@@ -117,8 +117,12 @@ NVTE_API NVTE_Fused_Attn_Backend nvte_get_fused_attn_backend(
  *
  * The call runs on the device that holds Q, and host memory means the CPU. The batch size is one
  * less than the length of cu_seqlens, and strides follow from the layout. Pass empty tensors for
- * what is not used or not wanted. `stream` is a cudaStream_t or a hipStream_t. S, dP, the page
- * tables and cuda_graph have no effect. */
+ * what is not used or not wanted. `stream` is a cudaStream_t or a hipStream_t. dP and cuda_graph
+ * have no effect.
+ *
+ * The backward needs what rounding took from O and the log-sum-exp, and runs the forward again to
+ * get it, unless both passes are given the same S: kNVTEByte, with 8 + O's head size bytes for each
+ * element of the log-sum-exp. */
 NVTE_API void nvte_fused_attn_fwd(
     const NVTETensor Q, const NVTETensor K, const NVTETensor V, const NVTETensor Bias,
     const NVTETensor SoftmaxOffset, NVTETensor S, NVTETensor O, NVTETensorPack* Aux_CTX_Tensors,

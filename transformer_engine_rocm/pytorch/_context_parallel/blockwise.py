@@ -87,6 +87,8 @@ class _Blockwise(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         """Takes the differentiable tensors, for autograd to see, the problem and the exchange."""
         *tensors, problem, exchange = inputs
+        # The merge uses the blocks' residuals, and whether a backward follows must change nothing.
+        problem = problem._replace(needs_backward=True)
         softmax = RunningSoftmax(problem)
         maxima = softmax.level.new_full((head_count(problem.q, problem.q_format),), -math.inf)
         draws = []

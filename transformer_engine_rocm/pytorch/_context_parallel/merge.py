@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ..attention._launch import allocate_outputs, output_shapes
+from ..attention._launch import allocate_outputs, first_residual_plane, output_shapes
 from ..attention._problem import AXES, Problem
 from .plan import Rows
 
 _LOWEST = torch.finfo(torch.float32).min
+_RESIDUAL_SHIFTS = {torch.bfloat16: 8, torch.float16: 5}
 
 
 def in_format(tensor: Tensor, tensor_format: str) -> Tensor:
@@ -23,17 +24,34 @@ def per_row(statistic: Tensor, tensor_format: str) -> Tensor:
     return in_format(statistic[..., None], tensor_format)
 
 
-def out_residual(statistics: Tensor, problem: Problem) -> Tensor | None:
-    """What rounding took from the output, [b, h, s, d], if the statistics have planes for it."""
-    planes = statistics[3 if problem.wants_row_max else 2 :]
-    return planes.view(*planes.shape[1:], len(planes)) if len(planes) else None
+def _residual_words(statistics: Tensor, problem: Problem) -> Tensor:
+    """The planes that hold what rounding took from the output, as [b, h, s, words]."""
+    planes = statistics[first_residual_plane(problem) :]
+    return planes.view(*planes.shape[1:], len(planes))
+
+
+def _residual(statistics: Tensor, problem: Problem) -> Tensor | None:
+    """`out_residual` of attention.h, in the output's format, if the statistics have it."""
+    words = _residual_words(statistics, problem)
+    if words.numel() == 0:
+        return None
+    return in_format(words.view(torch.int8)[..., : problem.v.shape[-1]], problem.q_format)
+
+
+def _unrounded(out: Tensor, statistics: Tensor, problem: Problem) -> Tensor:
+    residual = _residual(statistics, problem)
+    if residual is None:
+        return out
+    bits = out.float().view(torch.int32).add_(residual, alpha=1 << _RESIDUAL_SHIFTS[out.dtype])
+    return bits.view(torch.float32)
 
 
 def narrow_statistics(statistics: Tensor, problem: Problem, rows: Rows) -> Tensor:
     """Those of some rows, laid out as if they had been a call's only ones."""
-    parts = [statistics[:2].narrow(3, rows.first, rows.size)]
-    if (residual := out_residual(statistics, problem)) is not None:
-        parts.append(residual.narrow(2, rows.first, rows.size))
+    parts = (
+        statistics[:2].narrow(3, rows.first, rows.size),
+        _residual_words(statistics, problem).narrow(2, rows.first, rows.size),
+    )
     return torch.cat([part.flatten() for part in parts]).view(*statistics.shape[:3], rows.size)
 
 
@@ -57,8 +75,7 @@ class RunningSoftmax:
 
     def add(self, rows: Rows, out: Tensor, statistics: Tensor) -> None:
         lse, lse_residual = statistics[0], statistics[1]
-        if (residual := out_residual(statistics, self.problem)) is not None:
-            out = out + in_format(residual, self.format)
+        out = _unrounded(out, statistics, self.problem)
         level, total = (each.narrow(2, rows.first, rows.size) for each in (self.level, self.total))
         # Finite even where a row has seen no key yet, so that no difference is NaN.
         new_level = torch.maximum(level, lse).clamp_(min=_LOWEST)
@@ -78,8 +95,10 @@ class RunningSoftmax:
         log_total = self.total.log()
         statistics[0] = self.level + log_total
         statistics[1] = (self.level - statistics[0]).add_(log_total).masked_fill_(is_empty, 0)
-        if (residual := out_residual(statistics, problem)) is not None:
-            in_format(residual, self.format).copy_(exact - out)
+        if (residual := _residual(statistics, problem)) is not None:
+            shift = _RESIDUAL_SHIFTS[out.dtype]
+            lost = exact.view(torch.int32).sub_(out.float().view(torch.int32))
+            residual.copy_(lost.add_(1 << shift - 1).bitwise_right_shift_(shift).clamp_(-128, 127))
         return out, statistics
 
 
@@ -87,8 +106,7 @@ def sink_gradient(problem: Problem, out: Tensor, statistics: Tensor, d_out: Tens
     """The part of it that comes from this rank's queries."""
     assert problem.softmax_offset is not None
     lse, lse_residual = statistics[0], statistics[1]
-    if (residual := out_residual(statistics, problem)) is not None:
-        out = out + in_format(residual, problem.q_format)
+    out = _unrounded(out, statistics, problem)
     share = (problem.softmax_offset[:, None] - lse - lse_residual).exp_()
     share.masked_fill_(lse.isinf(), 0)
     # Padding has a zero output, and may have any gradient.

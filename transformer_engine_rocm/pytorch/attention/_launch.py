@@ -15,9 +15,6 @@ FORWARD, BACKWARD = 0, 1
 _D_OUT = 2  # Its place among the backward's buffers.
 DIRECTIONS = ("forward", "backward")
 _NATIVE_DTYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
-# Up to this many query rows, of all heads, a backward gets what rounding took from the output.
-# Among more, plain attention's own worst error is the larger.
-_FEW_ROWS = 4096
 
 
 def call_context(
@@ -41,18 +38,16 @@ def output_shapes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
     out = (*leading[:-1], heads * head_dim) if problem.merge_heads else (*leading, head_dim)
     batch = 1 if batch_axis < 0 else leading[batch_axis]
     rows = leading[row_axis]
-    planes = 3 if problem.wants_row_max else 2
     if problem.needs_backward and problem.q.dtype != torch.float32:
-        planes += head_dim * _has_few_rows(batch * heads * rows)
+        planes = first_residual_plane(problem) + (head_dim + 3) // 4
+    else:
+        planes = 3 if problem.wants_row_max else 2
     return out, (planes, batch, heads, rows)
 
 
-def _has_few_rows(rows: int) -> int:
-    """1 or 0. While tracing it is arithmetic, because a branch would tie the graph to a size."""
-    if type(rows) is int:
-        return rows <= _FEW_ROWS
-    is_few: int = torch.sym_min(1, (_FEW_ROWS + 1) // (rows + 1))  # type: ignore[no-untyped-call]
-    return is_few
+def first_residual_plane(problem: Problem) -> int:
+    """An even one, because the kernels move eight of its bytes at a time."""
+    return 4 if problem.wants_row_max else 2
 
 
 def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:

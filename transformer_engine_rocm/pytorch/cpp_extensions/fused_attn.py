@@ -26,8 +26,8 @@ _PAGED_LAYOUTS = {
     f"{_PAGED}{q}_{kv}_{kv}": (q, kv) for q in ("bshd", "sbhd", "thd") for kv in ("bshd", "sbhd")
 }
 
-# Upstream's aux list has no place for the residuals, so the backward finds the whole
-# statistics by the log-sum-exp tensor, unless the caller has changed or replaced that.
+# Upstream's aux list has no place for the residuals, so the backward finds them by the
+# log-sum-exp tensor. If the caller has replaced that, the library runs the forward again.
 _statistics_of_lse: Any = WeakTensorKeyDictionary()
 
 
@@ -108,7 +108,7 @@ def fused_attn_fwd(
 
     lse = statistics[0, 0].T if problem.q_format == "thd" else statistics[0]
     aux = [lse[..., None].clone(memory_format=torch.contiguous_format), rng_state]
-    _statistics_of_lse[aux[0]] = statistics, len(statistics) > 2 + problem.wants_row_max
+    _statistics_of_lse[aux[0]] = statistics, problem.wants_row_max
     if problem.bias is not None:
         aux.append(problem.bias)
     if softmax_type != "vanilla":
@@ -186,7 +186,8 @@ def fused_attn_bwd(
     out_shape, statistics_shape = _launch.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
-    statistics = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
+    statistics, has_row_max = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
+    problem = problem._replace(wants_row_max=has_row_max)
 
     given = {"dq": dq, "dk": dk, "dv": dv}
     _check_buffers(given, {"q": q, "k": k, "v": v, "o": o, "d_o": d_o})
@@ -288,24 +289,19 @@ def _backend_name(backend: int | None, direction: int) -> str | None:
     return "ck-v2" if backend == FusedAttnBackend["CK"] and not uses_v3 else _BACKEND_NAMES[backend]
 
 
-def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> Tensor:
-    """The kernels' planes for a log-sum-exp in upstream's layout."""
+def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, bool]:
+    """The kernels' planes for a log-sum-exp in upstream's layout, and if they hold row maxima."""
     _, batch, heads, rows = shape
     packed = problem.q_format == "thd"
     check_tensor("aux_ctx_tensors[0]", lse, problem.q, (torch.float32,))
     expected = (rows, heads, 1) if packed else (batch, heads, rows, 1)
     check_shape("aux_ctx_tensors[0]", lse, expected, "the log-sum-exp")
     plane = lse.permute(2, 1, 0) if packed else lse[..., 0]
-    original, has_out_residual = _statistics_of_lse.get(lse, (None, False))
-    if original is None:
-        return plane[None]
-    is_unchanged = original[0] == plane
-    planes = [plane[None], original[1:2].where(is_unchanged, 0.0)]
-    if has_out_residual:
-        tail = original[-problem.v.shape[-1] :]
-        residual = tail.view(*plane.shape, len(tail)).where(is_unchanged[..., None], 0.0)
-        planes.append(residual.reshape(tail.shape))
-    return torch.cat(planes).contiguous()
+    if lse not in _statistics_of_lse:
+        return plane[None], False
+    statistics, has_row_max = _statistics_of_lse[lse]
+    statistics[0] = plane  # Ring attention merges it in place.
+    return statistics, has_row_max
 
 
 def _check_buffers(buffers: dict[str, Tensor | None], inputs: dict[str, Tensor]) -> None:

@@ -114,6 +114,8 @@ class KernelParser {
       scope_ = scopes_[scope_].parent;
     } else if (tokens_.peek() == ".loc") {
       tokens_.skip_line();
+    } else if (tokens_.peek() == ".param") {
+      read_call();
     } else if (tokens_.peek().starts_with('.')) {
       read_declaration(tokens_.next());
       tokens_.skip_past(";");
@@ -123,6 +125,16 @@ class KernelParser {
     } else {
       read_instruction();
     }
+  }
+
+  // From its parameters to the end of their scope. The only function there is fails an assertion.
+  void read_call() {
+    Instruction& call = kernel_.instructions.emplace_back();
+    call.line = tokens_.line();
+    bool is_assertion = false;
+    while (tokens_.peek() != "}") is_assertion |= tokens_.next() == "__assertfail";
+    call.text = is_assertion ? "a device assertion failed" : "a call of a function";
+    read_mnemonic(is_assertion ? "trap" : "call", call);
   }
 
   void read_declaration(std::string_view directive) {
@@ -261,7 +273,7 @@ void read_global(Tokens& tokens, ModuleNames& names, Module& module) {
   } while (tokens.accept(","));
 }
 
-// Functions are not run: a call is an unknown instruction.
+// Functions are not run.
 void skip_function(Tokens& tokens) {
   for (int depth = 0;;) {
     const std::string_view token = tokens.next();
