@@ -17,10 +17,15 @@ IMAGE_COMPILER = "triton==3.6.0"
 SPELLINGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
+def option(name: str) -> str:
+    """Without the spaces or the line end that a file of variables may have left around it."""
+    return os.environ.get(name, "").strip()
+
+
 def switch(name: str, default: bool) -> bool:
-    value = os.environ.get(name, "")
+    value = option(name)
     if value and value.lower() not in SPELLINGS:
-        sys.exit(f"{name} is {value!r}; expected 0, 1, true, false, on or off")
+        sys.exit(f"{name} is {value[:60]!a}; expected 0, 1, true, false, on or off")
     return SPELLINGS.get(value.lower(), default)
 
 
@@ -41,7 +46,7 @@ def cmake(*arguments: str | Path, capture: bool = False) -> str:
 
 def gpu_archs() -> str:
     """The architectures to compile images for, as a CMake list."""
-    requested = os.environ.get("NVTE_GPU_ARCHS") or "native"
+    requested = option("NVTE_GPU_ARCHS") or "native"
     script = ROOT / "build_tools" / "gpu_archs.cmake"
     return cmake(f"-DNVTE_GPU_ARCHS={requested}", "-P", script, capture=True).strip()
 
@@ -64,11 +69,11 @@ OPTIONS = {
     "USE_FUSED_ATTN_CK": builds_backend("CK"),
     "NVTE_GPU_ARCHS": gpu_archs(),
     "NVTE_AOTRITON_NATURAL_EXP": switch("NVTE_AOTRITON_NATURAL_EXP", False),
-    "NVTE_CK_INSTANCES": os.environ.get("NVTE_CK_INSTANCES") or "default",
-    "NVTE_CK_COMPILER": os.environ.get("NVTE_CK_COMPILER", ""),
-    "NVTE_AITER_PATH": os.environ.get("NVTE_AITER_PATH", ""),
-    "AOTRITON_PATH": os.environ.get("AOTRITON_PATH", ""),
-    "NVTE_SANITIZE": os.environ.get("NVTE_SANITIZE", ""),
+    "NVTE_CK_INSTANCES": option("NVTE_CK_INSTANCES").lower() or "default",
+    "NVTE_CK_COMPILER": option("NVTE_CK_COMPILER"),
+    "NVTE_AITER_PATH": option("NVTE_AITER_PATH"),
+    "AOTRITON_PATH": option("AOTRITON_PATH"),
+    "NVTE_SANITIZE": option("NVTE_SANITIZE").lower(),
 }
 
 
@@ -81,6 +86,8 @@ class CMakeBuild(build_ext):
         self.configure(directory)
         # Where ccache is the compiler's launcher, this lets checkouts share its results.
         os.environ.setdefault("CCACHE_BASEDIR", str(ROOT))
+        for name in {"CMAKE_BUILD_PARALLEL_LEVEL", "MAX_JOBS"} & os.environ.keys():
+            os.environ[name] = option(name)
         cmake("--build", directory)
         for earlier_output in ("lib", "include"):
             shutil.rmtree(prefix / earlier_output, ignore_errors=True)
@@ -102,7 +109,7 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11_package(directory),
         }
         definitions = [f"-D{name}={value}" for name, value in variables.items()]
-        extra = shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        extra = shlex.split(option("CMAKE_ARGS"))
         cmake("-S", ROOT, "-B", directory, "-G", "Ninja", *definitions, *extra)
 
 

@@ -2,6 +2,7 @@
 # It is CMake so that a C++ build needs no Python. setup.py has it print the list:
 #   cmake -DNVTE_GPU_ARCHS=native -P gpu_archs.cmake
 cmake_minimum_required(VERSION 3.24)
+include(${CMAKE_CURRENT_LIST_DIR}/options.cmake)
 
 set(NVTE_KNOWN_ARCHS sm_80 sm_90 gfx90a gfx942 gfx950 gfx1100 gfx1201)
 if(NOT DEFINED NVTE_KFD_TOPOLOGY)
@@ -46,6 +47,8 @@ endfunction()
 
 function(nvte_resolve_gpu_archs result requested)
   list(JOIN NVTE_KNOWN_ARCHS ", " known)
+  string(REGEX REPLACE "${NVTE_SPACE}" " " requested "${requested}")
+  string(TOLOWER "${requested}" requested)
   string(REGEX MATCHALL "[^;, ]+" names "${requested}")
   list(REMOVE_ITEM names none)
   set(present "")
@@ -63,7 +66,8 @@ function(nvte_resolve_gpu_archs result requested)
     if(arch IN_LIST NVTE_KNOWN_ARCHS)
       list(APPEND archs ${arch})
     elseif(name IN_LIST names)
-      message(FATAL_ERROR "NVTE_GPU_ARCHS names '${name}'; expected native, none, or some of ${known}")
+      nvte_quote(shown "${name}")
+      message(FATAL_ERROR "NVTE_GPU_ARCHS names ${shown}; expected native, none, or some of ${known}")
     else()
       message(WARNING "This machine's ${name} GPU gets no fused kernels; they exist for ${known}")
     endif()

@@ -43,6 +43,7 @@ def resolve(tmp_path, monkeypatch):
         ("native", {"amd": [90010, 90402, 90500, 120001]}, "gfx90a;gfx942;gfx950;gfx1201"),
         ("none", {"nvidia": ["9.0"]}, ""),
         ("sm_86,gfx942 sm_80;sm_90a", {"amd": [90500]}, "sm_80;gfx942;sm_90"),
+        (" GFX942,\u00a0gfx950\r\n", {}, "gfx942;gfx950"),
         ("native,gfx950", {"amd": [110000]}, "gfx950;gfx1100"),
     ],
 )
@@ -98,6 +99,29 @@ def test_upstream_flag_omits_a_backend_unless_our_option_is_set(run_setup):
     assert run_setup(NVTE_FUSED_ATTN_CK="0", USE_FUSED_ATTN_CK="on")[0]["USE_FUSED_ATTN_CK"]
     with pytest.raises(SystemExit, match="USE_FUSED_ATTN_CK is 'maybe'"):
         run_setup(USE_FUSED_ATTN_CK="maybe")
+
+
+def test_options_from_a_windows_file(run_setup):
+    values = {"NVTE_GPU_ARCHS": "sm_90", "NVTE_CK_INSTANCES": "wide", "AOTRITON_PATH": "/my dir"}
+    typed = values | {"USE_FUSED_ATTN_CK": "0", "USE_FUSED_ATTN_AOTRITON": "", "NVTE_SANITIZE": ""}
+    options = run_setup(**{name: f" {value}\r" for name, value in typed.items()})[0]
+    others = {"USE_FUSED_ATTN_CK": False, "USE_FUSED_ATTN_AOTRITON": True, "NVTE_SANITIZE": ""}
+    assert options.items() >= (values | others).items()
+
+
+def test_cmake_trims_its_options_and_checks_its_switches(tmp_path):
+    script = tmp_path / "show.cmake"
+    script.write_text(
+        f'cmake_minimum_required(VERSION 3.24)\ninclude("{ROOT}/build_tools/options.cmake")\n'
+        'message("[${USE_FUSED_ATTN_CK}][${NVTE_AITER_PATH}]")'
+    )
+
+    def show(switch):
+        variables = [f"-DUSE_FUSED_ATTN_CK={switch}", "-DNVTE_AITER_PATH= /my dir\u00a0\r"]
+        return subprocess.run(["cmake", *variables, "-P", script], capture_output=True, text=True)
+
+    assert show(" OFF\r").stderr == "[OFF][/my dir]\n"
+    assert show("of").returncode != 0 and "USE_FUSED_ATTN_CK is 'of'" in show("of").stderr
 
 
 def test_version_matches_pyproject():
