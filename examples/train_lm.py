@@ -13,12 +13,16 @@ import contextlib
 import io
 import math
 import os
+import shutil
 import statistics
 import sys
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import IO
 
 import torch
 import torch.distributed as dist
@@ -92,7 +96,9 @@ def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], f
         value: float = kind(text)
         if not low <= value < high:
             below = "" if high == math.inf else f" and below {high}"
-            raise argparse.ArgumentTypeError(f"got {text}; expected at least {low}{below}")
+            raise argparse.ArgumentTypeError(
+                f"got {printable(text)}; expected at least {low}{below}"
+            )
         return value
 
     return number
@@ -127,17 +133,45 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def read_text(path: Path | None, context: int) -> torch.Tensor:
-    try:
-        data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) <= context:
-        raise UsageError(
-            f"{path or 'the default text'} is too short: it has {len(data)} bytes, "
-            f"and --context {context} needs at least {context + 1}"
-        )
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def printable(text: object, most: int = 300) -> str:
+    """Its start, with what a terminal would not show escaped."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text)[:most])
+
+
+class Text:
+    """Read a piece at a time, so it may be larger than memory."""
+
+    def __init__(self, path: Path | None, context: int) -> None:
+        self.name = printable(path or "the Python language reference")
+        try:
+            self.file = self.open(path)
+            self.size = self.file.seek(0, os.SEEK_END)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
+        weakref.finalize(self, self.file.close)
+        if self.size <= context:
+            raise UsageError(
+                f"{self.name} is too short: it has {self.size} bytes, "
+                f"and --context {context} needs at least {context + 1}"
+            )
+
+    @staticmethod
+    def open(path: Path | None) -> IO[bytes]:
+        if path is None:
+            return io.BytesIO("\n".join(topics.values()).encode())
+        file = path.open("rb")
+        if file.seekable():
+            return file
+        with file:  # a pipe
+            copy = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(file, copy)
+        return copy
+
+    def read(self, start: int, count: int) -> bytes:
+        self.file.seek(start)
+        if len(piece := self.file.read(count)) < count:
+            raise UsageError(f"{self.name} has become shorter during the run")
+        return piece
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -191,12 +225,12 @@ def is_first_process() -> bool:
 
 class Trainer:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.text = read_text(args.text, args.context)
+        self.text = Text(args.text, args.context)
         self.device = choose_device(args.device)
         self.dtype = args.dtype or choose_dtype(self.device)
         self.batch = args.batch
         self.fp8 = args.fp8
-        self.windows = self.text.unfold(0, args.context + 1, 1)
+        self.context = args.context
         self.sampler = torch.Generator().manual_seed(args.seed)
         torch.manual_seed(args.seed)
         self.model = LanguageModel(args).to(self.device)
@@ -219,8 +253,10 @@ class Trainer:
 
     def backward(self) -> torch.Tensor:
         """Leaves the gradients of a fresh batch in the model, and returns its loss."""
-        starts = torch.randint(len(self.windows), (self.batch,), generator=self.sampler)
-        tokens = self.windows[starts].to(self.device, torch.long)
+        starts = torch.randint(self.text.size - self.context, (self.batch,), generator=self.sampler)
+        windows = bytearray().join(self.text.read(at, self.context + 1) for at in starts.tolist())
+        tokens = torch.frombuffer(windows, dtype=torch.uint8).view(self.batch, -1)
+        tokens = tokens.to(self.device, torch.long)
         inputs, targets = self.own_share(tokens[:, :-1]), self.own_share(tokens[:, 1:])
         with (
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
@@ -287,7 +323,7 @@ def set_up(args: argparse.Namespace) -> Trainer:
         else f"threads: {torch.get_num_threads()}"
     )
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-    print(f"text      {args.text or 'the Python language reference'}, {len(trainer.text):,} bytes")
+    print(f"text      {trainer.text.name}, {trainer.text.size:,} bytes")
     print(f"model     {args.layers} x {args.width} wide, {parameters:,} parameters")
     print(f"device    {device} ({hardware}), {trainer.dtype}")
     if dist.is_initialized():
@@ -301,7 +337,7 @@ def set_up(args: argparse.Namespace) -> Trainer:
 
 
 def show_sample(trainer: Trainer, args: argparse.Namespace) -> None:
-    prompt = bytes(trainer.text[: min(PROMPT_BYTES, math.ceil(args.context / 2))].tolist())
+    prompt = trainer.text.read(0, min(PROMPT_BYTES, math.ceil(args.context / 2)))
     try:
         written = trainer.continue_text(prompt, min(args.sample, args.context - len(prompt)))
     except ValueError as error:  # a --backend that trains, but takes no KV cache
@@ -343,7 +379,7 @@ def main(argv: list[str] | None = None) -> int:
         with joined_processes(args):
             train(args)
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error, 3000)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

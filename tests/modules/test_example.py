@@ -1,5 +1,6 @@
 """examples/train_lm.py."""
 
+import os
 import re
 import runpy
 import statistics
@@ -30,7 +31,7 @@ def train(example, *arguments):
 def test_learns_more_than_byte_frequencies(example, device, capsys, monkeypatch):
     monkeypatch.setenv("NVTE_FUSED_ATTN_CK", str(device == "cpu"))
     losses = train(example, "--steps", 100, "--dropout", 0.05, "--device", device)
-    counts = example.read_text(None, 0).bincount()
+    counts = torch.tensor(list(example.Text.open(None).read())).bincount()
     entropy = torch.special.entr(counts / counts.sum()).sum().item()
     assert statistics.fmean(losses[-10:]) < entropy - 0.5
     family = fused_backend(device).removesuffix("2")
@@ -69,6 +70,23 @@ def test_sample_continues_the_text_that_it_learnt(example, device, tmp_path, cap
     assert "'one fish, two fish, red '\nsample    'fish, blue fis'" in capsys.readouterr().out
 
 
+def test_text_may_be_larger_than_memory(example, tmp_path, capsys):
+    text = tmp_path / "sparse.txt"
+    text.touch()
+    os.truncate(text, 1 << 40)
+    assert len(train(example, "--steps", 2, "--text", text, "--sample", 1, "--device", "cpu")) == 2
+    assert "1,099,511,627,776 bytes" in capsys.readouterr().out
+
+
+def test_text_may_come_from_a_pipe(example):
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(b"one fish, two fish")
+    with open(reader, "rb"):
+        text = example.Text(Path(f"/dev/fd/{reader}"), 4)
+    assert (text.size, text.read(10, 3)) == (18, b"two")
+
+
 def test_log_has_plain_lines_when_not_on_a_terminal(tmp_path):
     text = tmp_path / "shortest text.txt"
     text.write_bytes(bytes(range(191, 256)))
@@ -82,6 +100,7 @@ def test_log_has_plain_lines_when_not_on_a_terminal(tmp_path):
     ("arguments", "message"),
     [
         (["--text", "missing.txt"], "cannot read missing.txt: No such file"),
+        (["--text", "short.txt\r"], r"cannot read short.txt\r: No such file"),
         (["--text", "."], "cannot read .: Is a directory"),
         (["--text", "loop"], "cannot read loop: "),
         (["--text", "empty.txt"], "empty.txt is too short: it has 0 bytes"),
