@@ -24,7 +24,7 @@ thread_local Copy copy;
 // How the entries that we copy start, by their first letter. One look rules out most others.
 constexpr auto kStarts = [] {
   std::array<const char*, 256> starts{};
-  for (const char* start : {"NVTE_", "CK_FUSED_ATTN_", "HOME=", "XDG_CONFIG_HOME="}) {
+  for (const char* start : {"NVTE_", "CK_FUSED_ATTN_LOG_CONFIG", "HOME=", "XDG_CONFIG_HOME="}) {
     starts[start[0]] = start;
   }
   return starts;

@@ -1,5 +1,7 @@
 #include "core/flags.h"
 
+#include <algorithm>
+#include <climits>
 #include <optional>
 #include <string_view>
 
@@ -64,7 +66,19 @@ void parse_rounding(Flags& flags) {
   flags.ck_v3_rounding = static_cast<Rounding>(value[0] - '0');
 }
 
+// The backends read these themselves, and name the files in their refusals.
+void check_paths() {
+  for (const char* name :
+       {"NVTE_AOTRITON_IMAGE_DIR", "NVTE_AOTRITON_PLUGIN", "NVTE_CK_IMAGE_DIR"}) {
+    const std::string& path = environment_variable(name);
+    const bool has_control = std::ranges::any_of(path, [](unsigned char c) { return c < ' '; });
+    require(path.size() < PATH_MAX && !has_control, name, " is '", printable(path),
+            "'; expected a path");
+  }
+}
+
 Flags parse_flags() {
+  check_paths();
   Flags flags;
   for (const auto& [name, field] : kSwitches) flags.*field = parse_switch(name, flags.*field);
   flags.log_ck |= parse_switch("CK_FUSED_ATTN_LOG_CONFIG", false);

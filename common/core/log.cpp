@@ -6,6 +6,7 @@
 #include "core/backend_list.h"
 #include "core/errors.h"
 #include "core/tables.h"
+#include "core/text.h"
 
 namespace te_rocm {
 namespace {
@@ -61,8 +62,8 @@ std::string describe_strides(const Problem& p) {
 std::string describe_table(const Call& call) {
   const Ordering ordering = ordering_of(call);
   if (ordering.table == nullptr) return "";
-  return concat("\n  order from ", ordering.table->path, ": ", ordering.row->kind, " -> ",
-                ordering.row->times);
+  return concat("\n  order from ", printable(ordering.table->path), ": ", ordering.row->kind,
+                " -> ", ordering.row->times);
 }
 
 }  // namespace

@@ -4,11 +4,11 @@
 #include <charconv>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
-#include <sstream>
+#include <optional>
 
 #include "core/errors.h"
 #include "core/selector.h"
+#include "core/text.h"
 
 namespace te_rocm {
 namespace {
@@ -16,7 +16,11 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr const char* kVersion = "1";
+constexpr std::string_view kHeaderNames[] = {"version", "device", "measured_on", "release",
+                                             "command"};
+// Room for a row of every kind, and for the longest command.
 constexpr uintmax_t kMaxBytes = 1 << 24;
+constexpr size_t kMaxLineBytes = 1 << 20;
 
 std::string contents_of(const std::string& path) {
   std::error_code error;
@@ -25,7 +29,8 @@ std::string contents_of(const std::string& path) {
   require(bytes <= kMaxBytes, "it is too large to be a table");
   std::ifstream stream(path, std::ios::binary);
   require(stream.is_open(), "it cannot be opened");
-  std::string text(std::istreambuf_iterator<char>(stream), {});
+  std::string text(bytes, '\0');
+  text.resize(stream.read(text.data(), bytes).gcount());
   require(text.find('\0') == std::string::npos, "it is not UTF-8 text");
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
@@ -36,9 +41,23 @@ std::string contents_of(const std::string& path) {
   return text;
 }
 
-Words words_of(const std::string& line) {
-  std::istringstream stream(line);
-  return {std::istream_iterator<std::string>(stream), {}};
+std::string_view without_comment(std::string_view text) {
+  return trimmed(text.substr(0, text.find('#')));
+}
+
+// The name=value words of half a row, however they are spaced, in a form that messages can quote.
+Words fields_of(std::string_view text) {
+  Words fields;
+  for (const std::string& word : words_of(lowercase(text))) {
+    const auto joins = [](char sign) { return sign == '=' || sign == '+'; };
+    if (!fields.empty() && (joins(fields.back().back()) || joins(word[0]) || word == "us")) {
+      fields.back() += word;
+    } else {
+      fields.push_back(word);
+    }
+  }
+  std::ranges::transform(fields, fields.begin(), in_ascii);
+  return fields;
 }
 
 // Of "ck-v3=40.0us".
@@ -67,11 +86,13 @@ BackendOrder completed(std::vector<NVTEAttnBackend> listed) {
   return order;
 }
 
-void add_row(TableFile& table, const Words& words) {
-  const auto arrow = std::ranges::find(words, "->");
-  require(words.end() - arrow > 1, "expected 'name: value', or a kind, ' -> ' and backends");
-  const CallKind kind(Words(words.begin(), arrow));
-  const Words times(arrow + 1, words.end());
+void add_row(TableFile& table, std::string_view line) {
+  const size_t arrow = line.find("->");
+  const Words times = arrow == line.npos ? Words() : fields_of(line.substr(arrow + 2));
+  if (times.empty()) {
+    bad_argument("expected 'name: value', or a kind, ' -> ' and backends; found ", quote(line));
+  }
+  const CallKind kind(fields_of(line.substr(0, arrow)));
   std::vector<NVTEAttnBackend> listed;
   for (const std::string& word : times) {
     const NVTEAttnBackend backend = timed_backend(word);
@@ -82,12 +103,25 @@ void add_row(TableFile& table, const Words& words) {
   require(table.rows.emplace(kind, row).second, "an earlier line has the same kind");
 }
 
-void add_header_field(TableFile& table, const Words& words) {
-  const std::string name = words[0].substr(0, words[0].size() - 1);
-  const std::string value = join({words.begin() + 1, words.end()}, " ");
-  if (name == "version") {
-    require(value == kVersion, "it has version ", value, ", and this release reads version ",
-            kVersion);
+bool is_header_name(std::string_view name) { return std::ranges::count(kHeaderNames, name) > 0; }
+
+// Of a 'name: value' line. A row that was typed with colons must not pass for one.
+std::optional<std::string> name_of(std::string_view line) {
+  const size_t colon = line.find(':');
+  if (colon == line.npos) return std::nullopt;
+  std::string name = lowercase(trimmed(line.substr(0, colon)));
+  if (is_header_name(name)) return name;
+  if (name == "pass" || !words_of(line)[0].ends_with(':')) return std::nullopt;
+  return name;
+}
+
+void add_header_field(TableFile& table, const std::string& name, std::string_view text) {
+  if (!is_header_name(name)) return;
+  const bool is_free_text = name != "version" && name != "device";
+  const std::string value =
+      is_free_text ? join(words_of(text), " ") : lowercase(without_comment(text));
+  if (name == "version" && value != kVersion) {
+    bad_argument("it has version ", in_ascii(value), ", and this release reads version ", kVersion);
   }
   if (name == "device") {
     require(table.device.empty(), "device is given twice");
@@ -99,24 +133,27 @@ void add_header_field(TableFile& table, const Words& words) {
 }  // namespace
 
 TableFile read_table(const std::string& path) {
-  std::istringstream lines(contents_of(path));
+  const std::string text = contents_of(path);
   TableFile table;
   bool has_ended = false;
-  int number = 0;
-  for (std::string line; std::getline(lines, line);) {
-    ++number;
-    const Words words = words_of(line);
-    if (words.empty() || words[0].starts_with('#')) continue;
+  for (size_t start = 0, number = 1; start < text.size(); ++number) {
+    const size_t end = std::min(text.find('\n', start), text.size());
+    const std::string_view line = trimmed({&text[start], end - start});
+    start = end + 1;
+    if (line.empty() || line[0] == '#') continue;
     try {
-      require(!table.header.empty() || words[0] == "version:", "expected 'version: ", kVersion,
-              "'");
+      require(line.size() <= kMaxLineBytes, "it is too long");
+      const std::optional<std::string> name = name_of(line);
+      if (table.header.empty() && name != "version") {
+        bad_argument("expected 'version: ", kVersion, "'; found ", quote(line));
+      }
       require(!has_ended, "it comes after 'end'");
-      if (words == Words{"end"}) {
+      if (name) {
+        add_header_field(table, *name, line.substr(line.find(':') + 1));
+      } else if (lowercase(without_comment(line)) == "end") {
         has_ended = true;
-      } else if (words[0].ends_with(':')) {
-        add_header_field(table, words);
       } else {
-        add_row(table, words);
+        add_row(table, without_comment(line));
       }
     } catch (const std::invalid_argument& error) {
       bad_argument("line ", number, ": ", error.what());

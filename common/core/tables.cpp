@@ -8,6 +8,7 @@
 #include "core/environment.h"
 #include "core/errors.h"
 #include "core/log.h"
+#include "core/text.h"
 #include "runtime/gpu_runtime.h"
 #include "runtime/image_file.h"
 
@@ -55,7 +56,7 @@ void add_table(DeviceTables& device, const fs::path& path, bool is_shipped) {
   try {
     TableFile file = read_table(path);
     require(file.device == device.model || file.device == device.architecture, "it is for ",
-            file.device, ", and this device is ", device.model);
+            in_ascii(file.device), ", and this device is ", device.model);
     table.file = std::move(file);
   } catch (const std::invalid_argument& fault) {
     table.complaint = fault.what();
@@ -98,7 +99,7 @@ class TableCache {
     std::vector<Table> tables = find_tables(gpu, flags).tables;
     for (const Table& table : tables) {
       if (table.complaint.empty() || !warned_of_.insert(table.path).second) continue;
-      log_warning(concat("the table ", table.path, " is ignored: ", table.complaint));
+      log_warning(concat("the table ", printable(table.path), " is ignored: ", table.complaint));
     }
     std::erase_if(tables, [](const Table& table) { return table.file.rows.empty(); });
     return *entries_.emplace(key, std::move(tables)).first;

@@ -31,11 +31,11 @@ Character first_of(std::string_view text) {
 }
 
 bool is_space(const Character& character) {
-  constexpr std::u32string_view kOthers = U" \x85\xA0\x1680\x2028\x2029\x202F\x205F\x3000";
+  constexpr std::u32string_view kOthers = U"\x85\xA0\x1680\x2028\x2029\x202F\x205F\x3000";
   const uint32_t code = character.code;
+  if (code < 0x80) return code == ' ' || (code >= '\t' && code <= '\r');
   return character.is_valid &&
-         ((code >= '\t' && code <= '\r') || (code >= 0x2000 && code <= 0x200A) ||
-          kOthers.find(code) != kOthers.npos);
+         ((code >= 0x2000 && code <= 0x200A) || kOthers.find(code) != kOthers.npos);
 }
 
 // Takes the next word off the text. Empty if there is none.
@@ -92,7 +92,7 @@ std::string lowercase(std::string_view text) {
   return lowered;
 }
 
-std::string quote(std::string_view text) { return '\'' + escaped(text, 60, false) + '\''; }
+std::string in_ascii(std::string_view text) { return escaped(text, 80, false); }
 
 std::string printable(std::string_view text) { return escaped(text, 400, true); }
 

@@ -14,8 +14,9 @@ std::vector<std::string> words_of(std::string_view text);
 // Of ASCII letters, in any locale.
 std::string lowercase(std::string_view text);
 
-// Its start between quotes, in ASCII, so that a character that only looks right shows.
-std::string quote(std::string_view text);
+// Its start, with all else escaped, so that a character that only looks right shows.
+std::string in_ascii(std::string_view text);
+inline std::string quote(std::string_view text) { return '\'' + in_ascii(text) + '\''; }
 
 // For a path or a name: its start, with control characters and what is not UTF-8 escaped.
 std::string printable(std::string_view text);

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,12 @@ EDITED = {
     "carriage returns": GOOD.replace("\n", "\r"),
     "spacing": GOOD.replace(" ", " \t").replace("\n", " \n\n  ").strip(),
     "field order": GOOD.replace("pass=forward dtype=bf16", "dtype=bf16 pass=forward"),
+    "capitals": GOOD.upper(),
+    "title case": GOOD.title(),
+    "no spaces": GOOD.replace(": ", ":").replace(" -> ", "->"),
+    "more spaces": GOOD.replace(":", " :").replace("=", " = ").replace("us ", " us "),
+    "no-break spaces": GOOD.replace(" ", "\u00a0").replace("\n", "\u202f\n\u3000"),
+    "comments after lines": GOOD.replace("\n", "  # checked: twice\n"),
     "notes": "# mine\n" + GOOD.replace("device", "owner: me\ndevice") + "# done\n",
 }
 
@@ -186,6 +193,11 @@ IGNORED = {
     "ck-v3 is listed twice": GOOD.replace("ck-v2", "ck-v3"),
     "'ck-v2=1,0us' has no time": GOOD.replace("1.0", "1,0"),
     "'ck-v2=nanus' has no time": GOOD.replace("1.0", "nan"),
+    r"'ck\u2011v2=1.0us' is not a fused": GOOD.replace("ck-v2", "ck\u2011v2"),
+    r"it is for cpu\u200b,": GOOD.replace("cpu", "cpu\u200b"),
+    r"dtype is 'bf16\xa0\x1b'": GOOD.encode().replace(b"bf16", b"bf16\xa0\x1b"),
+    "found 'device = cpu'": GOOD.replace("device:", "device ="),
+    "'pass:' is no field": GOOD.replace("pass=", "pass: "),
     "or a kind, ' -> ' and backends": GOOD.replace("->", ""),
 }
 
@@ -198,6 +210,24 @@ def test_a_bad_table_is_ignored_with_one_warning(follow, capfd, reason):
     (warning,) = capfd.readouterr().err.splitlines()
     assert f"the table {path} is ignored" in warning and reason in warning
     assert reason in find_tables(CPU).tables[0].complaint
+
+
+@pytest.mark.parametrize(
+    "place, piece, count",
+    [
+        ("end", "\n", 15_000_000),
+        ("end", "a:\n", 5_000_000),
+        ("end", "x", 15_000_000),
+        ("end", "x ", 20_000_000),
+        *((place, "7", 500_000) for place in ("1", "cpu", "bf16", "none", "head", "ck-v2", "0us")),
+    ],
+)
+def test_a_huge_table_is_refused_quickly_and_briefly(follow, place, piece, count):
+    follow(GOOD.replace(place, piece * count, 1))
+    started = time.process_time()
+    complaint = find_tables(CPU).tables[0].complaint
+    assert time.process_time() - started < 5
+    assert 0 < len(complaint) < 250
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: None])

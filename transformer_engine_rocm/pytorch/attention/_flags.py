@@ -38,13 +38,14 @@ def read_flags() -> Flags:
 @functools.lru_cache(maxsize=64)
 def _parse(environment: bytes) -> Flags:
     entries = environment.decode(errors="replace").split("\0")
-    values = dict(entry.partition("=")[::2] for entry in entries)
+    pairs = (entry.partition("=") for entry in entries)
+    values = {name.strip(): value.strip() for name, _, value in pairs}
     fused, flash, unfused, nondeterminism, fwd_v3, bwd_v3, fp8_bwd, debug = (
         _switch(name, values.get(name, "")) for name in _SWITCH_DEFAULTS
     )
     level = values.get("NVTE_DEBUG_LEVEL", "")
     if level not in ("", "0", "1", "2"):
-        raise ValueError(f"NVTE_DEBUG_LEVEL is {level!r}; expected 0, 1 or 2")
+        raise ValueError(f"NVTE_DEBUG_LEVEL is {level[:60]!a}; expected 0, 1 or 2")
     log_level = int(level or 0) * debug
     return Flags(fused, flash, unfused, nondeterminism, fwd_v3, bwd_v3, fp8_bwd, debug, log_level)
 
@@ -53,5 +54,5 @@ def _switch(name: str, value: str) -> bool:
     if not value:
         return _SWITCH_DEFAULTS[name]
     if value.lower() not in _SWITCH_VALUES:
-        raise ValueError(f"{name} is {value!r}; expected 0, 1, true, false, on or off")
+        raise ValueError(f"{name} is {value[:60]!a}; expected 0, 1, true, false, on or off")
     return _SWITCH_VALUES[value.lower()]
