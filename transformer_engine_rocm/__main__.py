@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ._commands import bench, build_aotriton, check, explain, info, run, tune
-from ._commands.options import Parser
+from ._commands.options import Parser, printable
 
 # Each has `add_arguments(parser)` and `run(arguments) -> exit status`; its docstring is its help.
 _COMMANDS = {
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         subparser.error(_first_line(error))
     except RuntimeError as error:
-        subparser.exit(1, f"{subparser.prog}: failed: {_first_line(error)}\n")
+        subparser.exit(1, f"{subparser.prog}: failed: {printable(_first_line(error))}\n")
     return status
 
 

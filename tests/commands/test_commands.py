@@ -9,6 +9,7 @@ import torch
 from command_line import TINY, command, inputs_of, table_text
 from judge import Target
 
+from transformer_engine_rocm._commands.check import _share_of_bound
 from transformer_engine_rocm._commands.workload import Workload
 
 EVERYTHING = (
@@ -71,6 +72,29 @@ def test_explain_gives_the_choice_and_the_reasons(device, capsys):
     assert re.search(r"flash +refused +\w", out)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "--batch 64 --seq-len 1048576 --heads 64 --bias learnable --arbitrary-mask --sinks",
+        "--packed 200000000,200000000 --heads 64 --bias alibi --dropout 0.1",
+    ],
+)
+def test_explain_describes_calls_larger_than_any_memory(device, capsys, call):
+    status, out, _ = command(capsys, f"explain --device {device} {call}")
+    assert status == 0 and "kind: pass=backward" in out and "length=long" in out
+
+
+@pytest.mark.parametrize("call", [TINY, EVERYTHING, f"{TINY} --kv-len 300 --layout sbhd"])
+def test_explain_needs_no_real_tensors(device, call):
+    assert inputs_of(call, device).explain() == inputs_of(call, device, filled=True).explain()
+
+
+def test_check_sees_an_error_in_a_small_tensor():
+    true = {"dq": torch.full((3,), 1e-4), "dk": torch.zeros(3)}
+    actual = {"dq": 2 * true["dq"], "dk": torch.full((3,), 1e-5)}
+    assert _share_of_bound(actual, true, true, eps=1e-7) == pytest.approx({"dq": 5e4, "dk": 0.5})
+
+
 def test_explain_fails_when_no_backend_is_left(capsys):
     status, out, _ = command(capsys, "explain --device cpu --backend aotriton")
     assert status == 1 and "runs only on GPUs" in out and "No backend can run" in out
@@ -131,6 +155,9 @@ def test_flops_count_the_visible_pairs(queries, keys, window):
         ("explain --packed 3,4 --batch 2", 2, "--packed cannot go with --batch"),
         ("explain --heads 6 --kv-heads 4", 2, "expected a divisor of --heads 6"),
         ("explain --dropout nan", 2, "--dropout: 'nan' is not a number from 0 to 1"),
+        ("explain --packed 2000000000,2000000000", 2, "expected fewer than 2^31"),
+        ("explain '--sinks\r'", 2, r"unrecognized arguments: --sinks\r"),
+        pytest.param(f"explain --batch {'x' * 10**5}", 2, "is not a whole number", id="long"),
         ("explain --dtype fp8", 2, "--dtype: invalid choice"),
         ("explain --device cpu --batch 2000000000 --seq-len 2000000000", 1, "explain: failed"),
         ("bench --chart chart.bmp", 2, "expected a name that ends in .png"),
@@ -145,6 +172,7 @@ def test_bad_input_gets_one_line(capsys, line, status, words):
     outcome = command(capsys, line)
     (message,) = outcome.err.splitlines()
     assert (outcome.status, outcome.out) == (status, "") and words in message
+    assert len(message) < 600
 
 
 @pytest.mark.parametrize("name", ["explain", "bench", "tune"])

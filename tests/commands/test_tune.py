@@ -10,7 +10,7 @@ from judge import Target
 from transformer_engine_rocm import _native
 from transformer_engine_rocm._commands import tune
 from transformer_engine_rocm._commands.spread import standard_spread
-from transformer_engine_rocm._commands.tables import find_tables, write_table
+from transformer_engine_rocm._commands.tables import find_tables
 from transformer_engine_rocm._commands.timing import Contest, Timing
 from transformer_engine_rocm._commands.workload import Inputs, Workload
 
@@ -158,15 +158,3 @@ def test_a_file_that_it_cannot_add_to_is_left_alone(tmp_path, capfd, text):
     outcome = command(capfd, f"{TUNE} {TINY} --output {path}")
     assert outcome.status == 2 and str(path) in outcome.err and "--replace" in outcome.err
     assert path.read_text() == text
-
-
-def test_a_failed_write_keeps_the_old_table(tmp_path, monkeypatch):
-    def disk_is_full(descriptor):
-        raise OSError("No space left on device")
-
-    path = tmp_path / "table.txt"
-    path.write_text(table_text())
-    monkeypatch.setattr(os, "fsync", disk_is_full)
-    with pytest.raises(OSError, match="No space"):
-        write_table(path, [("device", "sm_90")], {})
-    assert path.read_text() == table_text() and os.listdir(tmp_path) == [path.name]

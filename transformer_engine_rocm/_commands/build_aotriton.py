@@ -1,20 +1,22 @@
 """Compiles the plug-in through which the aotriton backend uses AMD's libaotriton."""
 
 import argparse
-import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from ..pytorch._extension import native
+from . import files, flags
+from .options import printable
 
 INSTALLED_PLUGIN = Path(native.__file__).with_name("lib") / "libaotriton.plugin" / "plugin.so"
 
 
 def plugin_file() -> Path:
-    return Path(os.environ.get("NVTE_AOTRITON_PLUGIN") or INSTALLED_PLUGIN)
+    return Path(flags.value_of("NVTE_AOTRITON_PLUGIN") or INSTALLED_PLUGIN)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +32,18 @@ def run(arguments: argparse.Namespace) -> int:
     script = INSTALLED_PLUGIN.with_name("build.py")
     if not script.exists():
         sys.exit("the aotriton backend was not built; reinstall with USE_FUSED_ATTN_AOTRITON=ON")
-    installation = arguments.installation or os.environ.get("AOTRITON_PATH")
+    installation = arguments.installation or flags.value_of("AOTRITON_PATH")
     if not installation and torch.version.hip is None:
         sys.exit("this PyTorch is no ROCm build, so it has no libaotriton; set AOTRITON_PATH")
     installation = installation or Path(torch.__file__).parent
-    status = subprocess.run([sys.executable, script, installation, plugin_file()]).returncode
-    if status == 0:
-        print(f"compiled {plugin_file()} against {installation}")
-    return status
+    plugin = plugin_file()
+    plugin.parent.mkdir(parents=True, exist_ok=True)
+    # A signal that ends the compiler too would leave its folder behind.
+    with files.uninterrupted(), tempfile.TemporaryDirectory() as scratch:
+        compiled = Path(scratch, plugin.name)
+        if subprocess.run([sys.executable, script, installation, compiled]).returncode != 0:
+            return 1
+        with files.replacing(plugin) as file:
+            file.write(compiled.read_bytes())
+    print(printable(f"compiled {plugin} against {installation}"))
+    return 0

@@ -1,10 +1,12 @@
 """The chart of `bench`."""
 
 import importlib.util
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .files import replacing
 from .options import INSTALL_EXTRA
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -46,4 +48,7 @@ def draw(path: Path, title: str, bars: Sequence[Bar]) -> None:
         axes.invert_yaxis()
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=150)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
+    with replacing(path) as file:
+        file.write(picture.getvalue())

@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import os
 from typing import NamedTuple
 
 import torch
 
 from .. import pytorch as te
 from ..pytorch.attention._record import AttentionCall
-from . import options
+from . import flags, options
 from .machine import device_name, versions
 from .trial import Call, Results, Trial
 
@@ -43,11 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe_machine(device: torch.device) -> list[str]:
-    flags = [f"{flag}={value}" for flag, value in os.environ.items() if flag.startswith("NVTE_")]
     return [
         versions(),
         f"device: {device} ({device_name(device)})",
-        f"flags: {' '.join(sorted(flags)) or 'none'}",
+        f"flags: {' '.join(flags.in_force()) or 'none'}",
+        *flags.remarks(),
     ]
 
 
@@ -57,7 +56,8 @@ def _share_of_bound(actual: Results, true: Results, plain: Results, eps: float) 
     for name, expected in true.items():
         error = (actual[name] - expected).abs().nan_to_num(torch.inf).max()
         plain_error = (plain[name] - expected).abs().nan_to_num(0, 0).max()
-        floor = max(2 * eps, 2e-5) * expected.abs().max().clamp(min=1)
+        # Only a tensor that is truly zero has an absolute floor.
+        floor = max(2 * eps, 2e-5) * (float(expected.abs().max()) or 1)
         shares[name] = float(error / ((2 if name == "out" else 3) * plain_error + floor))
     return shares
 

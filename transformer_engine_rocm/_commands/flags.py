@@ -3,6 +3,8 @@
 import difflib
 import os
 
+from .options import printable
+
 RUN_TIME = (
     "CK_FUSED_ATTN_LOG_CONFIG",
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
@@ -49,14 +51,23 @@ WITHOUT_EFFECT = (
 )
 
 
+def _environment() -> dict[str, str]:
+    """As the library reads it: spaces and line ends around a name or a value do not count."""
+    return {name.rstrip(): value.strip() for name, value in sorted(os.environ.items())}
+
+
+def value_of(name: str) -> str:
+    return _environment().get(name, "")
+
+
 def in_force() -> list[str]:
-    return [f"{name}={os.environ[name]}" for name in RUN_TIME if os.environ.get(name)]
+    return [printable(f"{name}={value}") for name in RUN_TIME if (value := value_of(name))]
 
 
 def remarks() -> list[str]:
     """A line for each variable that looks like a flag and does nothing now."""
-    found = ((name, _remark(name)) for name in sorted(os.environ) if name not in RUN_TIME)
-    return [f"{name} {remark}" for name, remark in found if remark]
+    found = ((name, _remark(name)) for name in _environment() if name not in RUN_TIME)
+    return [f"{printable(name)} {remark}" for name, remark in found if remark]
 
 
 def _remark(name: str) -> str | None:

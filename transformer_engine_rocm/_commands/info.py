@@ -1,7 +1,6 @@
 """Lists the devices with their backends and tables, the built images, and the flags in force."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from ..pytorch._extension import native
 from . import flags
 from .build_aotriton import plugin_file
 from .machine import device_name, versions
-from .options import FUSED
+from .options import FUSED, printable
 from .tables import Table, find_tables
 from .workload import Inputs, Workload
 
@@ -30,7 +29,7 @@ def _images() -> Iterator[str]:
             yield f"{family} for {index.parent.name}: {count} in {index.parent}"
     if plugin_file().exists():
         yield f"AMD's libaotriton, whose kernels are named libaotriton_*: through {plugin_file()}"
-    elif torch.version.hip or os.environ.get("AOTRITON_PATH"):
+    elif torch.version.hip or flags.value_of("AOTRITON_PATH"):
         yield "AMD's libaotriton: not used; `build-aotriton` compiles its plug-in"
 
 
@@ -57,7 +56,7 @@ def _device(device: torch.device) -> Iterator[str]:
 
 
 def _print_section(title: str, lines: list[str]) -> None:
-    print(f"\n{title}", *(lines or ["none"]), sep="\n  ")
+    print(f"\n{title}", *(printable(line, 1000) for line in lines or ["none"]), sep="\n  ")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -17,9 +17,17 @@ INSTALL_EXTRA = "pip install 'transformer_engine_rocm[cli]'"
 _Item = TypeVar("_Item")
 
 
+def printable(text: object, most: int = 500) -> str:
+    """For text from outside: without the middle of a long one, and with what is unseen escaped."""
+    shown = str(text)
+    if len(shown) > most:
+        shown = f"{shown[: most // 2]}...{shown[-most // 2 :]}"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in shown)
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
 def whole_number(least: int) -> Callable[[str], int]:

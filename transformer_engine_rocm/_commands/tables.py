@@ -1,9 +1,8 @@
 """The selector's tables: as the C++ library reads them, and how one is written."""
 
 import os
-import secrets
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 
@@ -38,20 +37,10 @@ def find_tables(device: torch.device) -> DeviceTables:
     return DeviceTables(architecture, model, tables)
 
 
-def write_table(path: Path, header: list[tuple[str, str]], rows: dict[str, str]) -> None:
-    """A reader sees the whole of the old file or the whole of the new one."""
+def write_table(file: BinaryIO, header: list[tuple[str, str]], rows: dict[str, str]) -> None:
     lines = [
         f"version: {_VERSION}",
         *(f"{name}: {' '.join(text.split())}" for name, text in header),
     ]
     lines += ["", *(f"{kind} -> {times}" for kind, times in sorted(rows.items())), "end", ""]
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write("\n".join(lines))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    file.write("\n".join(lines).encode(errors="backslashreplace"))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from . import options, workload
+from . import files, flags, options, workload
 from .machine import device_name
 from .options import FUSED
 from .spread import standard_spread
@@ -114,7 +114,7 @@ def _target(arguments: argparse.Namespace) -> Table:
     with options.flag_set("NVTE_BACKEND_TABLE", named):
         own = [table for table in find_tables(arguments.device).tables if not table.is_shipped]
     if not own:
-        flag = os.environ.get("NVTE_BACKEND_TABLE")
+        flag = flags.value_of("NVTE_BACKEND_TABLE")
         cause = (
             f"NVTE_BACKEND_TABLE={flag} allows no table of your own" if flag else "HOME is unset"
         )
@@ -137,25 +137,28 @@ def _command(arguments: argparse.Namespace, call: Workload | None) -> str:
     return " ".join([*words, f"--seconds {arguments.seconds:g}", str(call or "")]).strip()
 
 
-def _save(arguments: argparse.Namespace, call: Workload | None, rows: dict[str, _Times]) -> Path:
-    # Read again, for what another process has added meanwhile.
-    table, device = _target(arguments), find_tables(arguments.device)
-    commands = dict.fromkeys([*table.values_of("command"), _command(arguments, call)])
-    header = [
-        ("device", device.architecture if arguments.for_release else device.model),
-        ("measured_on", device_name(arguments.device)),
-        ("release", __version__),
-        *(("command", command) for command in commands),
-    ]
-    write_table(table.path, header, table.rows | {kind: _describe(rows[kind]) for kind in rows})
-    return table.path
+def _save(
+    path: Path, arguments: argparse.Namespace, call: Workload | None, rows: dict[str, _Times]
+) -> None:
+    device = find_tables(arguments.device)
+    with files.replacing(path) as file:
+        table = _target(arguments)  # Again, for what other processes have added meanwhile.
+        commands = dict.fromkeys([*table.values_of("command"), _command(arguments, call)])
+        header = [
+            ("device", device.architecture if arguments.for_release else device.model),
+            ("measured_on", device_name(arguments.device)),
+            ("release", __version__),
+            *(("command", command) for command in commands),
+        ]
+        write_table(file, header, table.rows | {kind: _describe(rows[kind]) for kind in rows})
 
 
 def run(arguments: argparse.Namespace) -> int:
     call, device = workload.described_in(arguments), arguments.device
     if arguments.for_release and arguments.output is None:
         raise ValueError("--for-release needs --output")
-    folder = _target(arguments).path.resolve().parent
+    path = _target(arguments).path
+    folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise ValueError(f"{folder} is not writable; name another file with --output")
@@ -175,13 +178,15 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
 
     changes = {kind: times for kind, times in tuner.rows.items() if _changes_order(times)}
-    path = _save(arguments, call, changes if arguments.for_release else tuner.rows)
+    _save(path, arguments, call, changes if arguments.for_release else tuner.rows)
     for kind, times in (tuner.rows if call else changes).items():
         print(f"{kind} -> {_describe(times)}")
     print(f"Kinds of call measured: {len(tuner.rows)}. With a changed order: {len(changes)}.")
     followed = [table.path.resolve() for table in find_tables(device).tables]
     if path.resolve() in followed:
-        print(f"Saved {path}. Processes that start from now on follow it.")
+        print(f"Saved {options.printable(path)}. Processes that start from now on follow it.")
     else:
-        print(f"Saved {path}. To follow it, set NVTE_BACKEND_TABLE to that path.")
+        print(
+            f"Saved {options.printable(path)}. To follow it, set NVTE_BACKEND_TABLE to that path."
+        )
     return 0

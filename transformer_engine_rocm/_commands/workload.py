@@ -3,16 +3,20 @@
 import argparse
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import pytorch as te
 from ..pytorch.attention._dispatch import Explanation
 from .options import determinism, number_up_to, whole_number
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Zeros with a real device and real strides. Fake tensors would add seconds of imports.
+_without_memory = torch._efficientzerotensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +137,8 @@ def described_in(arguments: argparse.Namespace) -> Workload | None:
         if "packed" in given and name in given:
             raise ValueError(f"--packed cannot go with {_option(name)}")
     workload = Workload(**given)
+    if sum(workload.packed or ()) >= 2**31:
+        raise ValueError(f"--packed has {sum(given['packed'])} tokens; expected fewer than 2^31")
     if workload.heads % (workload.kv_heads or 1):
         raise ValueError(
             f"--kv-heads is {workload.kv_heads}; expected a divisor of --heads {workload.heads}"
@@ -140,8 +146,18 @@ def described_in(arguments: argparse.Namespace) -> Workload | None:
     return workload if given else None
 
 
+class _AlignedAddresses(TorchFunctionMode):
+    """The selector looks at where a tensor starts, and one without memory starts nowhere."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        return 1 << 12 if func is Tensor.data_ptr and not result else result
+
+
 class Inputs:
-    """A workload's tensors on a device. Unless `filled`, they only serve `explain`."""
+    """A workload's tensors on a device. Unless `filled`, they have no memory, for `explain`."""
 
     def __init__(self, workload: Workload, device: torch.device, *, filled: bool) -> None:
         self.workload, self.device, self._filled = workload, device, filled
@@ -161,7 +177,8 @@ class Inputs:
             self._options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_kv": cu_seqlens}
             self._options |= {"max_seqlen_q": queries, "max_seqlen_kv": keys}
         if w.arbitrary_mask:
-            mask = torch.empty(1, 1, queries, keys, dtype=torch.bool, device=device)
+            make = torch.empty if filled else _without_memory
+            mask = make((1, 1, queries, keys), dtype=torch.bool, device=device)
             self._options["attention_mask"] = mask.bernoulli_(0.25) if filled else mask
         if w.bias == "alibi":
             self._options["core_attention_bias_type"] = "alibi"
@@ -180,7 +197,7 @@ class Inputs:
         return (w.batch, length) if w.layout == "bshd" else (length, w.batch)
 
     def _tensor(self, *shape: int) -> Tensor:
-        make = torch.randn if self._filled else torch.empty
+        make = torch.randn if self._filled else _without_memory
         return make(shape, dtype=_DTYPES[self.workload.dtype], device=self.device)
 
     def module(self, backend: str | None) -> te.DotProductAttention:
@@ -211,5 +228,9 @@ class Inputs:
 
     def explain(self, backend: str | None = None, *, forward_only: bool = False) -> Explanation:
         wants_backward = not (forward_only or self.workload.forward_only)
-        with determinism(self.workload.deterministic), torch.set_grad_enabled(wants_backward):
+        with (
+            determinism(self.workload.deterministic),
+            torch.set_grad_enabled(wants_backward),
+            _AlignedAddresses(),
+        ):
             return self.module(backend).explain(*self.qkv, **self._options)
