@@ -10,7 +10,7 @@ import pytest
 from command_line import CPU, TINY, TINY_KIND, table_text
 
 from transformer_engine_rocm.__main__ import main
-from transformer_engine_rocm._commands import chart, tune
+from transformer_engine_rocm._commands import build_aotriton, chart, tune
 from transformer_engine_rocm._commands.tables import find_tables
 
 FORK = multiprocessing.get_context("fork")
@@ -79,3 +79,14 @@ def test_a_failed_write_keeps_the_old_chart(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         chart.draw(path, "title", [chart.Bar("forward", "ck-v2", 1.0, True)])
     assert path.read_text() == "old" and os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("status, kept", [(0, "new"), (1, "old")])
+def test_a_plugin_is_replaced_only_by_one_that_compiled(tmp_path, monkeypatch, status, kept):
+    plugin = tmp_path / "plugin.so"
+    plugin.write_text("old")
+    script = f"import sys; open(sys.argv[2], 'w').write('new'); sys.exit({status})"
+    (tmp_path / "build.py").write_text(script)
+    monkeypatch.setattr(build_aotriton, "INSTALLED_PLUGIN", plugin)
+    assert main(["build-aotriton", "installation"]) == status
+    assert plugin.read_text() == kept and sorted(os.listdir(tmp_path)) == ["build.py", "plugin.so"]
