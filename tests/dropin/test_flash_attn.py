@@ -1,5 +1,6 @@
 """FlashAttention-2's functions against their formula, on a fused backend."""
 
+import copy
 import math
 from itertools import accumulate, pairwise
 
@@ -9,6 +10,7 @@ from judge import assert_accurate, assert_ran
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm import flash_attn
+from transformer_engine_rocm.flash_attn import _kvcache
 from transformer_engine_rocm.flash_attn.bert_padding import pad_input, unpad_input
 
 HEADS, SIZE, DTYPE = 4, 64, torch.bfloat16
@@ -222,6 +224,108 @@ def test_decoding_with_a_cache(cache, causal, device):
         )
         assert_accurate({"out": out[n]}, true, plain, DTYPE)
     torch.testing.assert_close(caches, history, equal_nan=True)
+
+
+def small_step(device="cpu", **changes):
+    """The arguments of a step that takes a sequence from 9 keys to 10, in caches of 4 x 12."""
+    q, k, v = torch.randn(3, 1, 1, 1, 16, device=device)
+    k_cache, v_cache = (torch.randn(4, 12, 1, 16, device=device) for _ in "kv")
+    arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
+    for name, value in ({"cache_seqlens": [9]} | changes).items():
+        arguments[name] = torch.tensor(value, device=device) if isinstance(value, list) else value
+    return arguments
+
+
+ANGLES = {"rotary_cos": torch.ones(9, 4), "rotary_sin": torch.zeros(9, 4)}
+BAD_ENTRIES = [
+    ({"cache_seqlens": [-1]}, "cache_seqlens has an entry of -1"),
+    ({"cache_seqlens": [12]}, "cache_seqlens has an entry of 12"),
+    ({"cache_batch_idx": [-1]}, "cache_batch_idx has an entry of -1"),
+    ({"cache_batch_idx": [4]}, "cache_batch_idx has an entry of 4"),
+    ({"cache_batch_idx": [2**32]}, "cache_batch_idx has an entry"),
+    ({"block_table": [[1, -1]], "cache_seqlens": [12]}, "block_table has an entry of -1"),
+    ({"block_table": [[1, 2]], "cache_seqlens": [-1]}, "cache_seqlens has an entry of -1"),
+    ({"cache_leftpad": [-2]}, "cache_leftpad has an entry of -2"),
+]
+BAD_STEPS = [
+    *BAD_ENTRIES,
+    ({"block_table": [[4, 1]], "cache_seqlens": [12]}, "block_table has an entry of 4"),
+    (ANGLES, "entry of 9.*rows of rotary_cos"),
+    (ANGLES | {"rotary_sin": torch.zeros(9, 1)}, "rotary_sin has shape"),
+    (dict.fromkeys(ANGLES, torch.ones(12, 9)), "rotary_cos has shape"),
+    ({"cache_leftpad": [0, 0]}, "cache_leftpad has shape"),
+    ({"softmax_scale": math.nan}, "softmax_scale"),
+    ({"window_size": (-2, 0)}, "window_size"),
+]
+
+
+@pytest.mark.parametrize(("changes", "message"), BAD_STEPS)
+def test_a_bad_decoding_step_writes_nothing(changes, message):
+    arguments = small_step(**changes)
+    before = {name: arguments[name].clone() for name in ("k_cache", "v_cache")}
+    with pytest.raises(ValueError, match=message):
+        flash_attn.flash_attn_with_kvcache(**arguments)
+    assert all(torch.equal(arguments[name], cache) for name, cache in before.items())
+
+
+@pytest.mark.parametrize("changes", [changes for changes, _ in BAD_ENTRIES[:-1]])
+def test_the_write_refuses_bad_entries_by_itself(changes, monkeypatch):
+    """A GPU runs no check before it."""
+    monkeypatch.setattr(_kvcache, "check_entries", lambda name, values, *limits: values)
+    monkeypatch.setattr(_kvcache, "pages_in_use", lambda name, table, *rows: table)
+    arguments = small_step(**changes)
+    before = arguments["k_cache"].clone()
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        flash_attn.flash_attn_with_kvcache(**arguments)
+    assert torch.equal(arguments["k_cache"], before)
+
+
+def test_a_compiled_decoding_step_is_one_graph_and_keeps_its_checks(device):
+    step = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    angles = {name: torch.randn(20, 4, device=device) for name in ANGLES}
+    eager = small_step(device, block_table=[[2, 1, -1]], cache_seqlens=[12], **angles)
+    compiled = copy.deepcopy(eager)
+    torch.testing.assert_close(step(**compiled), flash_attn.flash_attn_with_kvcache(**eager))
+    torch.testing.assert_close(compiled, eager)
+    if device == "cpu":
+        for name, bad in (("block_table", [[2, -1, 0]]), ("cache_seqlens", [36])):
+            with pytest.raises(ValueError, match=f"{name} has an entry"):
+                step(**compiled | {name: torch.tensor(bad)})
+        torch.testing.assert_close(compiled, eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{}, {"block_table": [[2, -1]]}, {"cache_leftpad": [3]}])
+def test_a_decoding_step_never_waits_for_the_gpu(changes):
+    arguments = small_step("cuda", **changes)
+    eager, graph = flash_attn.flash_attn_with_kvcache(**arguments), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = flash_attn.flash_attn_with_kvcache(**arguments)
+    graph.replay()
+    assert torch.equal(out, eager)
+
+
+@pytest.mark.filterwarnings("ignore:Attention falls back")
+def test_unfused_attention_checks_the_pages_that_it_gathers(monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    q, (k, v) = torch.randn(1, 1, SIZE), torch.randn(2, 3, 4, 1, SIZE)
+    table = torch.tensor([[2, -1]], dtype=torch.int32)
+
+    def attend(keys):
+        extents = offsets([1], "cpu"), offsets([keys], "cpu"), 1, 8
+        return flash_attn.flash_attn_varlen_func(q, k, v, *extents, block_table=table)
+
+    torch.testing.assert_close(attend(4), formula(q, k[2], v[2])[0])
+    with pytest.raises(ValueError, match="page table has an entry of -1"):
+        attend(5)
+
+
+def test_autocast_leaves_16_bit_inputs_and_caches_alone(device):
+    q, k, v = torch.randn(3, 1, 8, HEADS, SIZE, dtype=torch.float16, device=device)
+    for function in (flash_attn.flash_attn_func, flash_attn.flash_attn_with_kvcache):
+        with torch.autocast(device, torch.bfloat16):
+            out = function(q, k, v)
+        torch.testing.assert_close(out, function(q, k, v), atol=0, rtol=0)
 
 
 def test_a_packed_batch_reads_pages(device):

@@ -48,7 +48,20 @@ def attend(
     options: Options,
     block_table: Tensor | None = None,
 ) -> Any:
-    problem = to_problem(q, k, v, qkv_format, lengths, options, block_table)
+    # FlashAttention ignores autocast, so that applies only to the inputs that it would refuse.
+    if torch._C._is_any_autocast_enabled() and _share_16_bits(q, k, v):
+        with torch.autocast(q.device.type, enabled=False):
+            return _attend(to_problem(q, k, v, qkv_format, lengths, options, block_table), options)
+    return _attend(to_problem(q, k, v, qkv_format, lengths, options, block_table), options)
+
+
+def _share_16_bits(q: object, k: object, v: object) -> bool:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return False
+    return q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2
+
+
+def _attend(problem: Problem, options: Options) -> Any:
     if options.return_attn_probs:
         return _attend_with_probabilities(problem)
     return _dispatch.attend(problem)[0]

@@ -1,5 +1,6 @@
 """FlashAttention's decoding step."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -7,11 +8,15 @@ from torch import Tensor
 
 from ..pytorch.attention import _dispatch
 from ..pytorch.attention._checks import check_integer, check_shape, check_tensor
-from ..pytorch.attention._problem import DTYPES
+from ..pytorch.attention._index_checks import check_entries
+from ..pytorch.attention._pages import pages_in_use
+from ..pytorch.attention._problem import DTYPES, Problem
 from ..pytorch.attention.rope import Rotation, _join_pairs
 from ._attend import Lengths, Options, attend_with_lse, to_problem
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_ANGLE_TYPES = (*DTYPES, torch.float64)
+_LARGEST_INDEX = 2**31 - 1
 
 
 @torch.no_grad()
@@ -42,58 +47,94 @@ def flash_attn_with_kvcache(
     run from `cache_leftpad[n]` to the last one written. There is no backward.
     """
     _check_rows(q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
-    batch = q.shape[0]
-    pages = _pages(q, block_table, cache_batch_idx)
-    capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
-    if isinstance(cache_seqlens, Tensor):
-        lengths = _per_sequence("cache_seqlens", cache_seqlens, q)
-        if batch and q.is_cpu:
-            check_integer("an entry of cache_seqlens", int(lengths.min()), 0)
-    else:
-        length = capacity if cache_seqlens is None else cache_seqlens
-        length = check_integer("cache_seqlens", length, 0)
-        lengths = torch.full((batch,), length, device=q.device)
-    added = 0 if k is None else k.shape[1]
-    # On a GPU, reading the lengths would wait for the stream.
-    if batch and (q.is_cpu or not isinstance(cache_seqlens, Tensor)):
-        longest = int(lengths.max()) if isinstance(cache_seqlens, Tensor) else length
-        if longest + added > capacity:
-            raise ValueError(
-                f"cache_seqlens reaches {longest}, and {added} keys are new; "
-                f"expected at most {capacity} in all, the cache's size"
-            )
-
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("expected k together with v, and rotary_cos together with rotary_sin")
-    if k is not None and v is not None:
-        positions = lengths[:, None] + torch.arange(added, device=q.device)
-        if rotary_cos is not None and rotary_sin is not None:
-            is_ordered = causal or tuple(window_size) != (-1, -1)
-            steps = torch.arange(q.shape[1], device=q.device) * is_ordered
-            q = _rotate(q, rotary_cos, rotary_sin, lengths[:, None] + steps, rotary_interleaved)
-            k = _rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        page_size = k_cache.shape[1]
-        if pages is None:
-            page = torch.arange(batch, device=q.device)[:, None]
-        else:
-            page = pages.gather(1, positions // page_size)
-        place = (page, positions if pages is None else positions % page_size)
-        k_cache[place], v_cache[place] = k, v
-    elif rotary_cos is not None:
+    if k is None and rotary_cos is not None:
         raise ValueError("rotary_cos came without k; expected new keys to rotate")
-
-    caches = (k_cache[:batch], v_cache[:batch]) if pages is None else (k_cache, v_cache)
-    ends = lengths + added
-    cu_seqlens_q = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * q.shape[1]
-    cu_seqlens_k = torch.nn.functional.pad(ends.cumsum(0, dtype=torch.int32), (1, 0))
-    options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, False)
-    problem = to_problem(q, *caches, "bshd", Lengths(cu_seqlens_q, cu_seqlens_k), options, pages)
+    batch, added = q.shape[0], 0 if k is None else k.shape[1]
+    pages = _pages(q, block_table, cache_batch_idx)
+    capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
+    # On a GPU the write below and attention check what they use, so only padding needs more.
+    checks_here = q.is_cpu or cache_leftpad is not None
+    lengths = _lengths(q, cache_seqlens, capacity, added, checks_here)
+    ends = lengths + added if added else lengths
+    starts = None
     if cache_leftpad is not None:
         starts = _per_sequence("cache_leftpad", cache_leftpad, q)
-        row = torch.arange(capacity, device=q.device)
-        padding = ((row < starts[:, None]) | (row >= ends[:, None]))[:, None, None]
-        problem = problem._replace(cu_seqlens_q=None, cu_seqlens_kv=None, padding_kv=padding)
-    return attend_with_lse(problem) if return_softmax_lse else _dispatch.attend(problem)[0]
+        starts = check_entries("cache_leftpad", starts, 0, capacity, "the cache's size")
+    if pages is not None and checks_here:
+        name = "cache_batch_idx" if block_table is None else "block_table"
+        first_used = None if starts is None else starts.minimum(lengths)
+        pages = pages_in_use(name, pages, k_cache, ends, first_used)
+
+    caches = (k_cache[:batch], v_cache[:batch]) if pages is None else (k_cache, v_cache)
+    cu_seqlens_q = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    if q.shape[1] != 1:
+        cu_seqlens_q = cu_seqlens_q * q.shape[1]
+    cu_seqlens_k = torch.nn.functional.pad(ends.cumsum(0, dtype=torch.int32), (1, 0))
+    offsets = Lengths(cu_seqlens_q, cu_seqlens_k)
+    options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, False)
+    with _without_autocast(q):  # It would read a copy of the caches.
+        problem = to_problem(q, *caches, "bshd", offsets, options, pages)
+        if starts is not None:
+            row = torch.arange(capacity, device=q.device)
+            padding = ((row < starts[:, None]) | (row >= ends[:, None]))[:, None, None]
+            problem = problem._replace(cu_seqlens_q=None, cu_seqlens_kv=None, padding_kv=padding)
+        if k is not None and v is not None:
+            positions = _counted_from(lengths, added)
+            if rotary_cos is not None and rotary_sin is not None:
+                angles = rotary_cos, rotary_sin, bool(rotary_interleaved)
+                problem, k = _rotated(problem, k, lengths, positions, *angles)
+            place = _place(positions, pages, k_cache)
+            k_cache.index_put_(place, k)
+            v_cache.index_put_(place, v)
+        return attend_with_lse(problem) if return_softmax_lse else _dispatch.attend(problem)[0]
+
+
+def _without_autocast(q: Tensor) -> AbstractContextManager[Any]:
+    if torch._C._is_any_autocast_enabled():
+        return torch.autocast(q.device.type, enabled=False)
+    return nullcontext()
+
+
+def _lengths(
+    q: Tensor, cache_seqlens: int | Tensor | None, capacity: int, added: int, checks_entries: bool
+) -> Tensor:
+    """The keys that each sequence has before the new ones, as int64."""
+    if isinstance(cache_seqlens, Tensor):
+        lengths = _per_sequence("cache_seqlens", cache_seqlens, q).long()
+        if not checks_entries:
+            return lengths
+        room = "the cache's size less the new keys"
+        return check_entries("cache_seqlens", lengths, 0, capacity - added, room)
+    length = check_integer("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, 0)
+    if length + added > capacity:
+        raise ValueError(
+            f"cache_seqlens is {cache_seqlens}, and {added} keys are new; "
+            f"expected at most {capacity} in all, the cache's size"
+        )
+    return torch.full(q.shape[:1], length, device=q.device)
+
+
+def _counted_from(lengths: Tensor, count: int) -> Tensor:
+    first = lengths[:, None]
+    return first if count == 1 else first + torch.arange(count, device=lengths.device)
+
+
+def _place(positions: Tensor, pages: Tensor | None, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The new keys' indices into a cache.
+
+    Indexing asserts that none is too large, but would count a negative one from the end.
+    """
+    size = cache.shape[1]
+    if pages is None:
+        page = torch.arange(len(positions), device=positions.device)[:, None]
+        return page, torch.where(positions < 0, size, positions)
+    if pages.shape[1] == 1:
+        page, row = pages, positions
+    else:
+        page, row = pages.gather(1, positions // size), positions % size
+    return page.long(), torch.where((page | positions) < 0, size, row)
 
 
 def _check_rows(q: Tensor, **others: Any) -> None:
@@ -111,7 +152,14 @@ def _check_rows(q: Tensor, **others: Any) -> None:
 
 def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
     check_tensor(name, values, q, _INDEX_TYPES)
-    return check_shape(name, values, q.shape[:1], "batch size").long()
+    return _narrowed(check_shape(name, values, q.shape[:1], "batch size"))
+
+
+def _narrowed(indices: Tensor) -> Tensor:
+    """As int32, in which an entry that is out of range stays so."""
+    if indices.dtype == torch.int32:
+        return indices
+    return indices.clamp(-_LARGEST_INDEX, _LARGEST_INDEX).int()
 
 
 def _pages(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
@@ -119,14 +167,46 @@ def _pages(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None
     if block_table is None:
         if cache_batch_idx is None:
             return None
-        return _per_sequence("cache_batch_idx", cache_batch_idx, q)[:, None].int()
+        return _per_sequence("cache_batch_idx", cache_batch_idx, q)[:, None]
     if cache_batch_idx is not None:
         raise ValueError("cache_batch_idx came with block_table; expected one of them")
     shape = (q.shape[0], *check_tensor("block_table", block_table, q, _INDEX_TYPES).shape[-1:])
-    return check_shape("block_table", block_table, shape, "batch size, pages").int()
+    return _narrowed(check_shape("block_table", block_table, shape, "batch size, pages"))
 
 
-def _rotate(t: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    cos, sin = cos[positions, None].float(), sin[positions, None].float()
-    pairs = _join_pairs(cos, cos, interleaved), _join_pairs(-sin, sin, interleaved)
-    return Rotation(*pairs, interleaved).apply(t)
+def _rotated(
+    problem: Problem,
+    k: Tensor,
+    lengths: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+) -> tuple[Problem, Tensor]:
+    """Rotates the queries and the new keys. Unmasked queries all take the first new position."""
+    q = problem.q
+    shape = check_tensor("rotary_cos", cos, q, _ANGLE_TYPES).shape
+    if len(shape) != 2 or 2 * shape[1] > q.shape[3]:
+        raise ValueError(
+            f"rotary_cos has shape {list(shape)}; "
+            f"expected [positions, r / 2] with r at most the head size, {q.shape[3]}"
+        )
+    check_shape(
+        "rotary_sin", check_tensor("rotary_sin", sin, q, _ANGLE_TYPES), shape, "as rotary_cos"
+    )
+
+    def rotation_at(at: Tensor) -> Rotation:
+        if at.is_cpu:
+            meaning = "the rows of rotary_cos"
+            at = check_entries("cache_seqlens, counted on,", at, 0, shape[0] - 1, meaning)
+        c, s = cos[at, None].float(), sin[at, None].float()
+        return Rotation(
+            _join_pairs(c, c, interleaved), _join_pairs(-s, s, interleaved), interleaved
+        )
+
+    of_keys = of_queries = rotation_at(positions)
+    is_ordered = problem.window_left >= 0 or problem.window_right >= 0
+    query_positions = q.shape[1] if is_ordered else 1
+    if query_positions != k.shape[1]:
+        of_queries = rotation_at(_counted_from(lengths, query_positions))
+    return problem._replace(q=of_queries.apply(q)), of_keys.apply(k)

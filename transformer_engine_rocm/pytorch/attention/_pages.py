@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_integer, check_tensor
+from ._index_checks import check_entries
 from ._problem import DTYPES, Problem
 
 
@@ -42,9 +43,26 @@ def without_pages(problem: Problem) -> Problem:
     table, rows = problem.page_table, problem.max_seqlen_kv
     if table is None or rows is None:
         return problem
+    lengths = None if problem.cu_seqlens_kv is None else problem.cu_seqlens_kv.diff()
+    table = table[:, : -(-rows // problem.k.shape[1])]
+    table = pages_in_use("the page table", table, problem.k, lengths)
     k, v = gather_pages(problem.k, table, rows), gather_pages(problem.v, table, rows)
     return problem._replace(k=k, v=v, page_table=None, max_seqlen_kv=None)
 
 
+def pages_in_use(
+    name: str, table: Tensor, pages: Tensor, ends: Tensor | None, starts: Tensor | None = None
+) -> Tensor:
+    """Checks the entries that hold a sequence's rows. The rest may be anything, and become 0."""
+    count, size = pages.shape[:2]
+    if ends is not None:
+        first_row = torch.arange(table.shape[1], device=table.device) * size
+        is_unused = first_row >= ends[:, None]
+        if starts is not None:
+            is_unused = is_unused | (first_row + size <= starts[:, None])
+        table = table.masked_fill(is_unused, 0)
+    return check_entries(name, table, 0, count - 1, "an index into the cache's first axis")
+
+
 def gather_pages(pages: Tensor, table: Tensor, rows: int) -> Tensor:
-    return pages[table.clamp(0, pages.shape[0] - 1)].flatten(1, 2)[:, :rows]
+    return pages[table].flatten(1, 2)[:, :rows]
