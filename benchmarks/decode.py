@@ -68,38 +68,57 @@ def _random(*size: int) -> Tensor:
     return torch.randn(size, dtype=torch.bfloat16, device="cuda")
 
 
-def _layer_step(shape: Shape, store: str, page_size: int, backend: str | None) -> Step:
-    """One layer's step, checked against PyTorch's operators on the first sequence."""
-    attention = te.DotProductAttention(
-        shape.heads,
-        shape.head_dim,
-        shape.kv_heads,
-        qkv_format="bshd",
-        attn_mask_type="causal_bottom_right",
-        backend=backend,
-    )
-    q = 3 * _random(shape.batch, shape.queries, shape.heads, shape.head_dim)
-    k, v = (_random(shape.batch, shape.keys, shape.kv_heads, shape.head_dim) for _ in "kv")
-    step: Step = partial(attention, q, k, v)
+def _layer_steps(shape: Shape, store: str, page_size: int, backend: str | None) -> list[Step]:
+    """Each layer's step, checked against PyTorch's operators on the first sequence."""
+    numbers = range(max(2, _BYTES_IN_ROTATION // shape.kv_bytes))
+    sizes = shape.batch, shape.keys, shape.kv_heads, shape.head_dim
+    cached, cache = shape.keys - shape.queries, None
     if store != "tensors":
-        sizes = shape.batch, shape.keys, shape.kv_heads, shape.head_dim
-        cache = te.InferenceParams(*sizes, q.dtype, is_paged=store == "paged", page_size=page_size)
-        cached = shape.keys - shape.queries
+        is_paged = store == "paged"
+        cache = te.InferenceParams(*sizes, torch.bfloat16, is_paged=is_paged, page_size=page_size)
         cache.pre_step(dict.fromkeys(range(shape.batch), cached))
-        cache.step(attention.layer_number, k[:, :cached], v[:, :cached], "bshd")
-        cache.pre_step(dict.fromkeys(range(shape.batch), shape.queries))
-        new = k[:, cached:].clone(), v[:, cached:].clone()
-        step = partial(attention, q, *new, inference_params=cache)
 
-    group = shape.heads // shape.kv_heads
-    first_group = q[:1, :, :group], k[:1, :, :1], v[:1, :, :1]
-    expected = te.attention(
-        *first_group, qkv_format="bshd", attn_mask_type="causal_bottom_right", backend="unfused"
-    ).flatten(2)
-    error = (step()[:1, :, : expected.shape[2]] - expected).norm() / expected.norm()
-    if not error < _LARGEST_ERROR:
-        raise RuntimeError(f"{shape} on {store} is off by {error:.3g}")
-    return step
+    steps: list[Step] = []
+    truths = []
+    for number in numbers:
+        attention = te.DotProductAttention(
+            shape.heads,
+            shape.head_dim,
+            shape.kv_heads,
+            qkv_format="bshd",
+            attn_mask_type="causal_bottom_right",
+            layer_number=number,
+            backend=backend,
+        )
+        q = 3 * _random(shape.batch, shape.queries, shape.heads, shape.head_dim)
+        k, v = _random(*sizes), _random(*sizes)
+        first_group = q[:1, :, : shape.heads // shape.kv_heads], k[:1, :, :1], v[:1, :, :1]
+        truth = te.attention(
+            *first_group, qkv_format="bshd", attn_mask_type="causal_bottom_right", backend="unfused"
+        )
+        truths.append(truth.flatten(2))
+        if cache is None:
+            steps.append(partial(attention, q, k, v))
+        else:
+            cache.step(number, k[:, :cached], v[:, :cached], "bshd")
+            new = k[:, cached:].clone(), v[:, cached:].clone()
+            steps.append(partial(_store_and_attend, attention, cache, q, *new))
+
+    if cache is not None:
+        cache.pre_step(dict.fromkeys(range(shape.batch), shape.queries))
+    for step, truth in zip(steps, truths, strict=True):
+        error = (step()[:1, :, : truth.shape[2]] - truth).norm() / truth.norm()
+        if not error < _LARGEST_ERROR:
+            raise RuntimeError(f"{shape} on {store} is off by {error:.3g}")
+    return steps
+
+
+def _store_and_attend(
+    attention: te.DotProductAttention, cache: te.InferenceParams, *inputs: Tensor
+) -> Tensor:
+    cache._stores.done.clear()  # A repeat would compare its values, where a real step stores them.
+    out: Tensor = attention(*inputs, inference_params=cache)
+    return out
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -153,11 +172,8 @@ def main() -> None:
     )
     for shape in SHAPES:
         for store in args.stores:
-            layers = max(2, _BYTES_IN_ROTATION // shape.kv_bytes)
             with te.record_attention() as calls:
-                steps = [
-                    _layer_step(shape, store, args.page_size, args.backend) for _ in range(layers)
-                ]
+                steps = _layer_steps(shape, store, args.page_size, args.backend)
             figures = " ".join(
                 f"{seconds * 1e6:9.1f} {shape.kv_bytes / seconds / copy:7.0%}"
                 for seconds in _eager_and_graph_seconds(steps)

@@ -53,7 +53,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x, **arguments):
         for layer in self.layers:
-            x = layer(x, rotary_pos_emb=self.rope(24), **arguments)
+            x = layer(x, rotary_pos_emb=self.rope(80), **arguments)
         return x
 
 
@@ -126,6 +126,15 @@ def test_steps_equal_the_full_forward(general_target, tensor_format, kind):
     check(general_target, torch.float32, tensor_format, kind)
 
 
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.parametrize("tensor_format", FORMATS)
+def test_long_steps_between_short_ones(device, tensor_format, is_paged):
+    model = Model(tensor_format).to(device)
+    cache = make_cache(device, is_paged=is_paged, page_size=5)
+    steps = [{0: 2, 1: 3}, {1: 70, 2: 66, 0: 61}, {0: 1, 2: 0, 1: 2}]
+    assert_equals_full_forward(model, generate(model, cache, tensor_format, steps), tensor_format)
+
+
 @pytest.mark.parametrize("kind", CACHES)
 @pytest.mark.parametrize("tensor_format", FORMATS)
 def test_steps_on_the_decoding_kernels(triton_target, tensor_format, kind):
@@ -181,6 +190,13 @@ def test_reset_and_inference_mode(kind):
     assert_equals_full_forward(model, generate(model, cache, "bshd"), "bshd")
 
 
+def test_bookkeeping_does_not_follow_the_longest_step():
+    options = {"is_paged": True, "page_size": 256, "total_num_pages": 4, "device": "cpu"}
+    cache = te.InferenceParams(64, 1 << 16, 1, 8, torch.float32, **options)
+    cache.pre_step({0: 1000})
+    assert len(pickle.dumps(cache)) < cache.page_table.nbytes + 64 * 2200 + 8192
+
+
 @pytest.mark.parametrize("kind", CACHES)
 def test_a_copy_goes_on_by_itself(kind):
     model, cache = Model("bshd"), make_cache(**CACHES[kind])
@@ -208,17 +224,19 @@ def test_one_compiled_graph_serves_every_decoding_step(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "warm_ups"), [(19, 1), (70, 3)])
 @pytest.mark.parametrize("kind", CACHES)
-def test_one_cuda_graph_serves_every_step(kind):
+def test_one_cuda_graph_serves_every_step(kind, rows, warm_ups):
     model = Model("bshd").to("cuda", torch.float16)
     cache = make_cache("cuda", torch.float16, **CACHES[kind])
     static, graph = (
-        torch.zeros(3, 19, HIDDEN, dtype=torch.half, device="cuda"),
+        torch.zeros(3, rows, HIDDEN, dtype=torch.half, device="cuda"),
         torch.cuda.CUDAGraph(),
     )
     cache.pre_step({0: 1})
     with torch.no_grad():
-        model(static, inference_params=cache)
+        for _ in range(warm_ups):
+            model(static, inference_params=cache)
         with torch.cuda.graph(graph):
             out = model(static, inference_params=cache)
     cache.reset()
@@ -246,6 +264,7 @@ def test_step_returns_the_cache_and_its_lengths(kind):
     for dense, new in zip(cache.convert_paged_to_nonpaged(1), (k, v), strict=True):
         assert torch.equal(dense[0, :2], new[6:8])
         assert torch.equal(dense[1, :7], new[[0, 1, 2, 3, 4, 5, 8]])
+        assert kind != "paged" or not (dense[0, 2:].any() or dense[1, 7:].any())
 
 
 @pytest.mark.parametrize(
@@ -263,6 +282,7 @@ def test_step_returns_the_cache_and_its_lengths(kind):
 def test_a_bad_step_changes_nothing(step, error, message):
     cache = make_cache(max_ctx_len=30, **CACHES["paged"])
     cache.pre_step({0: 3})
+    cache.step(1, *torch.randn(2, 3, KV_HEADS, HEAD_DIM), "thd")
     with pytest.raises(error, match=message):
         cache.pre_step(step)
     assert cache.sequences == {0: 3} and cache.cu_seqlens_kv.tolist() == [0, 3, 3, 3]

@@ -29,7 +29,7 @@ def _checked(cache: object, name: str, tensor: Tensor, tensor_format: str) -> In
 def step_positions(inference_params: object, tensor: Tensor, tensor_format: str) -> Tensor:
     """Each token's position in its sequence, shaped like the tensor less its last two axes."""
     cache = _checked(inference_params, "hidden_states", tensor, tensor_format)
-    return cache._tokens.positions(tensor, tensor_format)
+    return cache._tokens.find(cache._layout, tensor, tensor_format)[1]
 
 
 def check_ignores_positions(
@@ -44,7 +44,17 @@ def check_ignores_positions(
         )
 
 
-def describe_step(
+def describe_step(cache: object, layer_number: int, *arguments: Any, **options: Any) -> Problem:
+    """`describe`, with the layer's cache for the keys and values, and with the cache's lengths."""
+    try:
+        return _describe_step(cache, layer_number, *arguments, **options)
+    except BaseException:
+        if isinstance(cache, InferenceParams):
+            cache._stores.failed.add(layer_number)
+        raise
+
+
+def _describe_step(
     inference_params: object,
     layer_number: int,
     q: Tensor,
@@ -62,7 +72,6 @@ def describe_step(
     *arguments: Any,
     **options: Any,
 ) -> Problem:
-    """`describe`, with the layer's cache for the keys and values, and with the cache's lengths."""
     cache = _checked(inference_params, "query_layer", q, q_format)
     if (dtype := autocast_input(q).dtype) != cache.dtype:
         raise TypeError(f"inference_params has dtype {cache.dtype}; expected the queries', {dtype}")
@@ -121,19 +130,21 @@ def attend_step(
 ) -> Result:
     """Stores the new keys and values of a `DotProductAttention`, and runs what it described."""
     layer = module.layer_number
-    if not torch.compiler.is_compiling() and cache._users.setdefault(layer, id(module)) != id(
-        module
-    ):
-        raise ValueError(
-            f"layer_number is {layer} in two modules that share inference_params; "
-            "expected a different one for each, since it names their cache"
-        )
-    if torch._C._is_any_autocast_enabled():
-        new_k, new_v = (autocast_input(x) if isinstance(x, Tensor) else x for x in (new_k, new_v))
-    cache._check_new(("key_layer", "value_layer"), new_k, new_v, problem.q.shape[:-2])
-    with torch.no_grad():
-        cache._store(layer, new_k, new_v, problem.q_format)
-        out, lse, row_max = attend(problem)
+    is_repeat = torch.compiler.is_compiling() or layer in cache._stores.done
+    try:
+        if torch._C._is_any_autocast_enabled():
+            new_k, new_v = (
+                autocast_input(x) if isinstance(x, Tensor) else x for x in (new_k, new_v)
+            )
+        cache._check_new(("key_layer", "value_layer"), new_k, new_v, problem.q.shape[:-2])
+        with torch.no_grad():
+            cache._store(layer, module, new_k, new_v, problem.q_format, problem.max_seqlen_q)
+            out, lse, row_max = attend(problem)
+    except BaseException:
+        if not is_repeat:
+            cache._stores.done.pop(layer, None)
+            cache._stores.failed.add(layer)
+        raise
     if torch.is_grad_enabled():
         inputs = (problem.q, new_k, new_v, problem.bias, module.softmax_offset)
         out = _WithoutGradient.apply(out, *inputs)  # type: ignore[no-untyped-call]

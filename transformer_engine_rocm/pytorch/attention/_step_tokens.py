@@ -1,7 +1,43 @@
 """Where the new tokens of a generation step belong, worked out once for all layers."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+# Steps of up to this many rows for each sequence are bound by the host, and get their places from
+# it. Longer ones work them out on the device, so that nothing is kept for the longest case.
+_SHORT_STEP = 64
+
+
+class StepLayout(NamedTuple):
+    """A step's sequences in the cache. Its tensors are all on the host, or all on the device."""
+
+    cu_seqlens_q: Tensor
+    starts: Tensor  # The tokens that each sequence had before the step.
+    page_table: Tensor | None  # Without one, sequence n has page n.
+    page_size: int
+    spare_row: int  # Padding goes to a row of the cache that nothing reads.
+
+    def dense(self, rows: int, batch: int) -> Tensor:
+        """Each token's row in the cache and its position, as [rows, batch, 2]."""
+        place = torch.arange(rows, device=self.starts.device)[:, None]
+        return self._locate(torch.arange(batch, device=place.device), place)
+
+    def packed(self, rows: int) -> Tensor:
+        token = torch.arange(rows, device=self.starts.device)
+        sequence = torch.searchsorted(self.cu_seqlens_q[1:-1].long(), token, right=True)
+        return self._locate(sequence, token - self.cu_seqlens_q[sequence])
+
+    def _locate(self, sequence: Tensor, place: Tensor) -> Tensor:
+        is_padding = place >= self.cu_seqlens_q.diff()[sequence]
+        position = (self.starts[sequence] + place).masked_fill(is_padding, 0)
+        if self.page_table is None:
+            row = sequence * self.page_size + position
+        else:
+            page = self.page_table[sequence, position // self.page_size].long()
+            row = page * self.page_size + position % self.page_size
+        return torch.stack([row.masked_fill(is_padding, self.spare_row), position], -1)
 
 
 class StepTokens:
@@ -10,52 +46,61 @@ class StepTokens:
     The buffers never move, so a CUDA graph that reads them follows later steps.
     """
 
+    _last: tuple[object, Tensor, Tensor] | None = None
+
     def __init__(self, max_batch: int, max_new: int, spare_row: int, device: torch.device) -> None:
         self.max_batch, self.max_new = max_batch, max_new
         self.longest = 0
         self._total = 0
-        # Padding goes to a row of the cache that nothing reads.
-        self._padding = torch.tensor([spare_row, 0], device="cpu")
-        self._dense = self._padding.to(device).repeat(max_new, max_batch, 1)
-        self._last_rows: tuple[object, Tensor] = None, self._padding
-        self._packed = self._padding.to(device).repeat(max_new * max_batch, 1)
+        padding, rows = torch.tensor([spare_row, 0], device=device), min(max_new, _SHORT_STEP)
+        self._dense = padding.repeat(rows, max_batch, 1)
+        self._packed = padding.repeat(rows * max_batch, 1)
 
     def __getstate__(self) -> dict[str, object]:
-        """Pickle would give the view memory of its own."""
-        return self.__dict__ | {"_last_rows": (None, self._padding)}
+        """Pickle would give the views memory of their own."""
+        return self.__dict__ | {"_last": None}
 
-    def locate(self, starts: Tensor, counts: Tensor, page_table: Tensor, page_size: int) -> None:
-        """Takes each sequence's cached and new token counts, and its pages, all on the host."""
-        sequence = torch.repeat_interleave(counts)
-        total, longest = len(sequence), int(counts.max())
-        place = torch.arange(total, device="cpu") - (counts.cumsum(0) - counts)[sequence]
-        position = starts[sequence] + place
-        page = page_table[sequence, position // page_size].long()
-        tokens = torch.stack([page * page_size + position % page_size, position], 1)
+    @property
+    def total(self) -> int:
+        return self._total
 
+    def locate(self, on_host: StepLayout, counts: list[int]) -> None:
+        total, longest = sum(counts), max(counts, default=0)
         # What the step before wrote becomes padding again.
-        packed = self._padding.repeat(max(total, self._total), 1)
-        packed[:total] = tokens
-        dense = self._padding.repeat(max(longest, self.longest), len(counts), 1)
-        dense[place, sequence] = tokens
-        self._packed[: len(packed)].copy_(packed, non_blocking=True)
-        self._dense[: len(dense)].copy_(dense, non_blocking=True)
-        self._total, self.longest = total, longest
+        packed, dense = (
+            self._packed[: max(total, self._total)],
+            self._dense[: max(longest, self.longest)],
+        )
+        packed.copy_(on_host.packed(len(packed)), non_blocking=True)
+        dense.copy_(on_host.dense(len(dense), self.max_batch), non_blocking=True)
+        self._total, self.longest, self._last = total, longest, None
 
-    def rows(self, like: Tensor, tensor_format: str) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self._shaped(like, tensor_format)[..., 0]
-        # Making a view costs as much as a launch, and every layer asks for the same one.
+    def find(self, layout: StepLayout, like: Tensor, tensor_format: str) -> tuple[Tensor, Tensor]:
+        """The rows and the positions, shaped like the tensor less its last two axes."""
+        is_eager = not torch.compiler.is_compiling()
+        # Making a view costs as much as a launch, and every layer asks for the same ones.
         key = tensor_format, like.shape[:-2]
-        if key != self._last_rows[0]:
-            self._last_rows = key, self._shaped(like, tensor_format)[..., 0]
-        return self._last_rows[1]
-
-    def positions(self, like: Tensor, tensor_format: str) -> Tensor:
-        return self._shaped(like, tensor_format)[..., 1]
+        if is_eager and (last := self._last) and last[0] == key and not is_captured(like):
+            return last[1], last[2]
+        rows = like.shape[1 if tensor_format == "bshd" else 0]
+        if tensor_format == "thd":
+            is_short = is_eager and rows <= len(self._packed)
+            found = self._packed[:rows] if is_short else layout.packed(rows)
+        else:
+            batch = like.shape[tensor_format.index("b")]
+            is_short = is_eager and rows <= len(self._dense)
+            found = self._dense[:rows, :batch] if is_short else layout.dense(rows, batch)
+            found = found.transpose(0, 1) if tensor_format == "bshd" else found
+        cache_rows, positions = found.unbind(-1)
+        if is_eager and not is_captured(like):
+            self._last = key, cache_rows, positions
+        return cache_rows, positions
 
     def check_fit(self, name: str, tensor: Tensor, tensor_format: str, sequences: int) -> None:
         """Checks that the tensor has a place for each token of the step."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and (last := self._last) and last[0] == (tensor_format, tensor.shape[:-2]):
+            return  # An earlier layer's did.
         limits = {
             "b": ("sequences", sequences, self.max_batch),
             "s": ("rows for each sequence", self.longest, self.max_new),
@@ -63,16 +108,13 @@ class StepTokens:
         }
         for axis, size in zip(tensor_format[:-2], tensor.shape, strict=False):
             what, least, most = limits[axis]
-            if size > most or (not torch.compiler.is_compiling() and size < least):
+            if size > most or (is_eager and size < least):
                 raise ValueError(
                     f"{name} has {size} {what}; expected from {least}, as pre_step was told, "
                     f"to {most}, the most that inference_params takes in a step"
                 )
 
-    def _shaped(self, like: Tensor, tensor_format: str) -> Tensor:
-        first, second = like.shape[:2]
-        if tensor_format == "thd":
-            return self._packed[:first]
-        if tensor_format == "sbhd":
-            return self._dense[:first, :second]
-        return self._dense[:second, :first].transpose(0, 1)
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, and does not run now."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,7 +1,9 @@
 """The KV cache of generation, with Transformer Engine's interface."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,14 @@ from ._checks import check_integer, check_option, check_shape, check_tensor, rej
 from ._page_pool import PagePool
 from ._pages import gather_pages, stand_in
 from ._problem import DTYPES
-from ._step_tokens import StepTokens
+from ._step_stores import NO_MODULE, StepStores, Store, check_repeat, handle_of
+from ._step_tokens import StepLayout, StepTokens, is_captured
 
 __all__ = ["InferenceParams"]
 
 _FORMATS = ("bshd", "sbhd", "thd")
+# Enough of a step's tokens to tell it from another.
+_SAMPLED_TOKENS = 16
 
 
 class CacheView(NamedTuple):
@@ -41,6 +46,10 @@ class InferenceParams:
     default enough for the same. `max_ctx_len` is the most tokens that a sequence gains in one step,
     by default any. `device` is by default the GPU if there is one.
     """
+
+    _before: Mapping[Any, int] = {}  # The lengths, before this step, of those that it continues.
+    _ended: frozenset[Any] = frozenset()  # The sequences that this step left out.
+    _unfinished: tuple[object, Tensor] | None = None  # A sample of the last step, if cut short.
 
     def __init__(
         self,
@@ -90,12 +99,13 @@ class InferenceParams:
             self._pool: PagePool | None = None
             self.page_table: Tensor | None = None
             if is_paged:
-                self._pool = PagePool(self.total_num_pages, self.page_size, batch, length)
-                self.page_table = self._pool.table.to(self.device, copy=True)
+                self._pool = PagePool(self.total_num_pages, self.page_size, batch)
+                self.page_table = self._lengths.new_zeros(batch, self._pool.pages_for(length))
+            self._stores = StepStores(batch, self.device)
+            self._attach()
         self.sequences: OrderedDict[Any, int] = OrderedDict()  # Their lengths after this step.
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
         self._views: dict[int, CacheView] = {}
-        self._users: dict[int, int] = {}  # The id of each layer's module in this step.
 
     def __repr__(self) -> str:
         names = ["max_batch_size", "max_sequence_length", "num_heads_kv", "head_dim_k", "dtype"]
@@ -104,7 +114,22 @@ class InferenceParams:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would give the views memory of their own."""
-        return self.__dict__ | {"_views": {}, "_users": {}}
+        return self.__dict__ | {"_views": {}, "_layout": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        with torch.inference_mode(False):
+            if "_stores" not in state:
+                self._stores = StepStores(self.max_batch_size, self.device, self._rows)
+            self._attach()
+
+    def _attach(self) -> None:
+        self._handle = handle_of(self)
+        self._layout = self._layout_of(self._lengths, self.page_table)
+
+    def _layout_of(self, lengths: Tensor, page_table: Tensor | None) -> StepLayout:
+        spare_row = self.total_num_pages * self.page_size
+        return StepLayout(lengths[0], lengths[2, 1:], page_table, self.page_size, spare_row)
 
     @property
     def cu_seqlens_q(self) -> Tensor:
@@ -120,7 +145,9 @@ class InferenceParams:
 
     def reset(self) -> None:
         """Ends every sequence, and keeps the memory."""
-        self.sequences = OrderedDict()
+        self.sequences, self._before, self._ended = OrderedDict(), {}, frozenset()
+        self._unfinished = None
+        self._stores.begin(set(), has_history=False)
         if self._pool is not None:
             self._pool.assign({})
 
@@ -138,26 +165,29 @@ class InferenceParams:
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
         """Announces a step: each sequence's id and its number of new tokens, in the batch's order.
 
-        A new id starts a sequence, and one that is left out ends. An error changes nothing.
+        A new id starts a sequence, and one that is left out ends. An error changes nothing. If the
+        last step did not get through every layer, its tokens are taken back.
         """
-        lengths = self._lengths_after(step_dict)
-        if self._pool is None or self.page_table is None:
-            self._move_rows(lengths)
-            pages = torch.arange(self.max_batch_size, device="cpu")[:, None]
-        else:
-            pages = self._pool.table
-            if self._pool.assign(lengths):
-                self.page_table.copy_(pages)
+        tokens = self._tokens.total if self.sequences else 0
+        layers = self._stores.finished_layers(tokens, self._tokens.longest)
+        held = self._before if layers is None else self.sequences
+        lengths = self._lengths_after(step_dict, held)
+        if self._pool is not None:
+            self._pool.check_room(lengths)
+        unfinished = self._check_retry(lengths) if layers is None else None
+        if tokens and not self.sequences.keys().isdisjoint(lengths):
+            self._stores.confirm_replay(layers, self.batch_size)
 
-        before = [self.sequences.get(sequence, 0) for sequence in lengths]
-        unused = [0] * (self.max_batch_size - len(lengths))
-        starts, ends = torch.tensor([before + unused, [*lengths.values(), *unused]], device="cpu")
-        counts = ends - starts
-        columns = torch.stack([counts.cumsum(0), ends.cumsum(0), starts]).int()
-        self._lengths.copy_(torch.nn.functional.pad(columns, (1, 0)), non_blocking=True)
-        self._tokens.locate(starts, counts, pages, self.page_size)
-        self.sequences = lengths
-        self._users = {}
+        before = {sequence: held[sequence] for sequence in lengths if sequence in held}
+        if self._pool is None or self.page_table is None:
+            self._move_rows(lengths, before)
+        elif (pages := self._pool.assign(lengths)) is not None:
+            self.page_table[: pages.shape[0], : pages.shape[1]].copy_(pages, non_blocking=True)
+        self._announce(lengths, before)
+        layers = self._stores.layers | set(self._stores.done) if layers is None else layers
+        self._stores.begin(layers, has_history=any(before.values()))
+        self._ended, self._unfinished = frozenset(held.keys() - lengths.keys()), unfinished
+        self.sequences, self._before = lengths, before
 
     def get_seqlens_pre_step(self) -> Tensor:
         """The tokens that each sequence had before this step: int32 [max_batch_size]."""
@@ -176,7 +206,7 @@ class InferenceParams:
         self._check_new(("new_k", "new_v"), new_k, new_v, new_k.shape[:-2])
         k_cache, v_cache = self._cache(layer_number)
         with torch.no_grad():
-            self._store(layer_number, new_k, new_v, qkv_format)
+            self._store(layer_number, None, new_k, new_v, qkv_format, None)
         formats = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
         lengths = self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length
         return k_cache, v_cache, *lengths, formats
@@ -187,7 +217,44 @@ class InferenceParams:
         if self.page_table is None:
             return k[: self.batch_size], v[: self.batch_size]
         table, length = self.page_table[: self.batch_size], self.max_sequence_length
-        return gather_pages(k, table, length), gather_pages(v, table, length)
+        # Beyond a sequence's end its pages and its table hold what other sequences left.
+        ends = self.cu_seqlens_kv.diff()[: self.batch_size, None]
+        is_unused = (torch.arange(length, device=self.device) >= ends)[..., None, None]
+        k, v = (gather_pages(x, table, length).masked_fill_(is_unused, 0) for x in (k, v))
+        return k, v
+
+    def _announce(self, lengths: Mapping[Any, int], before: Mapping[Any, int]) -> None:
+        """Tells the device the step's lengths, and where its tokens belong."""
+        unused = [0] * (self.max_batch_size - len(lengths))
+        starts = [before.get(sequence, 0) for sequence in lengths] + unused
+        ends = [*lengths.values(), *unused]
+        counts = list(map(operator.sub, ends, starts))
+        rows = [[0, *accumulate(counts)], [0, *accumulate(ends)], [0, *starts]]
+        on_host = torch.tensor(rows, dtype=torch.int32, device="cpu")
+        self._lengths.copy_(on_host, non_blocking=True)
+        table = None if self._pool is None else self._pool.table
+        self._tokens.locate(self._layout_of(on_host, table), counts)
+
+    def _check_retry(self, lengths: Mapping[Any, int]) -> tuple[object, Tensor] | None:
+        """Checks that the failed step can be taken back. Returns a sample of what it stored."""
+        for sequence in self._ended.intersection(lengths):
+            raise ValueError(
+                f"step_dict has sequence {sequence!r}, which ended when a step that then failed "
+                "was announced; expected another id, or reset(), to start it anew"
+            )
+        done = self._stores.done
+        if not done or self._stores.failed - done.keys():
+            return None
+        # Steps that stop at one layer, each on other tokens, are not retries: they skip the rest.
+        rows = self._layout.packed(min(self._tokens.total, _SAMPLED_TOKENS))[:, 0]
+        step, values = (dict(self.sequences), set(done)), self._rows[min(done)][1][rows]
+        last = self._unfinished
+        if last and last[0] == step and not torch.allclose(last[1], values, equal_nan=True):
+            raise ValueError(
+                f"The last two steps left out layer_number {min(self._stores.layers - set(done))}; "
+                "expected every layer in every step, or reset() before running fewer"
+            )
+        return step, values
 
     def _cache(self, layer_number: int) -> tuple[Tensor, Tensor]:
         self.allocate_memory(layer_number)
@@ -195,11 +262,64 @@ class InferenceParams:
         shape = (self.total_num_pages, self.page_size, self.num_heads_kv, -1)
         return k[:-1].view(shape), v[:-1].view(shape)
 
-    def _store(self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str) -> None:
-        rows = (self._tokens.rows(new_k, qkv_format),)
-        k, v = self._rows[layer_number]
-        k.index_put_(rows, new_k)
-        v.index_put_(rows, new_v)
+    def _store(
+        self,
+        layer: int,
+        module: object,
+        new_k: Tensor,
+        new_v: Tensor,
+        qkv_format: str,
+        max_seqlen_q: int | None,
+    ) -> None:
+        k, v = self._rows[layer]
+        if torch.compiler.is_compiling():
+            torch.ops.transformer_engine_rocm.store_step(
+                layer, k, v, new_k, new_v, qkv_format, max_seqlen_q, self._handle
+            )
+        else:
+            store = Store(NO_MODULE if module is None else id(module), new_k.shape, False)
+            self._write(layer, store, k, v, new_k, new_v, qkv_format)
+
+    def _store_compiled(
+        self,
+        layer: int,
+        k: Tensor,
+        v: Tensor,
+        new_k: Tensor,
+        new_v: Tensor,
+        qkv_format: str,
+        max_seqlen_q: int | None,
+    ) -> None:
+        """Runs in a compiled graph, and makes the checks that depend on the step."""
+        self._check_tokens("key_layer", new_k, qkv_format, (self.dtype,))
+        if max_seqlen_q is not None:
+            check_integer("max_seqlen_q", max_seqlen_q, self._tokens.longest)
+        self._write(layer, Store(NO_MODULE, new_k.shape, True), k, v, new_k, new_v, qkv_format)
+
+    def _write(
+        self,
+        layer: int,
+        store: Store,
+        k: Tensor,
+        v: Tensor,
+        new_k: Tensor,
+        new_v: Tensor,
+        qkv_format: str,
+    ) -> None:
+        stores, captured = self._stores, is_captured(k)
+        rows = self._tokens.find(self._layout, new_k, qkv_format)[0]
+        if captured:
+            stores.capture(layer, store, qkv_format)
+        elif (earlier := stores.done.get(layer)) or layer not in stores.layers:
+            stores.check(layer, store, earlier)
+            if earlier:
+                is_exact = (earlier.shape, earlier.is_compiled) == (store.shape, store.is_compiled)
+                check_repeat(layer, rows, ((k, new_k), (v, new_v)), is_exact)
+                return
+        k.index_put_((rows,), new_k)
+        v.index_put_((rows,), new_v)
+        if not captured:
+            stores.done[layer] = store
 
     def _view(self, layer_number: int, batch: int) -> CacheView:
         """Kept from step to step, because making its views costs more than the launches."""
@@ -240,7 +360,9 @@ class InferenceParams:
             )
         self._tokens.check_fit(name, tensor, tensor_format, sequences)
 
-    def _lengths_after(self, step_dict: Mapping[Any, int]) -> OrderedDict[Any, int]:
+    def _lengths_after(
+        self, step_dict: Mapping[Any, int], held: Mapping[Any, int]
+    ) -> OrderedDict[Any, int]:
         if not isinstance(step_dict, Mapping):
             raise TypeError(
                 f"step_dict is a {type(step_dict).__name__}; "
@@ -256,7 +378,7 @@ class InferenceParams:
             if isinstance(sequence, Tensor):  # It would hash by identity, and never be found again.
                 raise TypeError("step_dict has a tensor for a key; expected ids such as integers")
             count = check_integer(f"step_dict[{sequence!r}]", given, 0)
-            lengths[sequence] = self.sequences.get(sequence, 0) + count
+            lengths[sequence] = held.get(sequence, 0) + count
             if lengths[sequence] > self.max_sequence_length:
                 raise ValueError(
                     f"step_dict takes sequence {sequence!r} to {lengths[sequence]} tokens; "
@@ -269,18 +391,31 @@ class InferenceParams:
                 )
         return lengths
 
-    def _move_rows(self, sequences: Mapping[Any, int]) -> None:
+    def _move_rows(self, sequences: Mapping[Any, int], held: Mapping[Any, int]) -> None:
         """Keeps a contiguous cache in the batch's order."""
         old_rows = {sequence: row for row, sequence in enumerate(self.sequences)}
-        moves = {row: each for row, each in enumerate(sequences) if old_rows.get(each, row) != row}
+        moves = {
+            row: each
+            for row, each in enumerate(sequences)
+            if held.get(each) and old_rows[each] != row
+        }
         if not moves:
             return
         rows = [list(moves), [old_rows[sequence] for sequence in moves.values()]]
         targets, sources = torch.tensor(rows, device=self.device)
-        longest = max(self.sequences[sequence] for sequence in moves.values())
-        for layer_number in self._rows:
-            for cache in self._cache(layer_number):
-                cache[targets, :longest] = cache[sources, :longest]
+        longest = max(held[sequence] for sequence in moves.values())
+        has_moved = False
+        try:
+            for layer_number in self._rows:
+                for cache in self._cache(layer_number):
+                    moving, has_moved = cache[sources, :longest], True
+                    cache[targets, :longest] = moving
+                    del moving
+        except BaseException:
+            if has_moved:  # The layers disagree on whose rows are whose, so none may read them.
+                self._stores.begin(set(), has_history=True)
+                self._ended, self._before = frozenset(), self.sequences
+            raise
 
 
 def _count_or(name: str, value: int | None, default: int) -> int:
