@@ -1,7 +1,7 @@
 """Rotary position embeddings."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -10,6 +10,7 @@ from ..module._base import materialize, resolve_device
 from ..module._checks import check_floating_tensor
 from ..module._sequences import ALL_TOKENS, TokenShare, check_index_vector, locate_tokens
 from ._checks import check_integer, check_number, check_option
+from ._unrounded import HALF_DTYPES, plain, unrounded
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
 
@@ -23,6 +24,8 @@ class RotaryPositionEmbedding(torch.nn.Module):
     position * rotary_base^(-2k/r). When `seq_len_interpolation_factor` and
     `pretrained_max_position_embeddings` are both set, positions are divided by the larger of the
     factor and max_seq_len / pretrained_max_position_embeddings.
+
+    The angles and `inv_freq` stay float32 when they are cast to 16 bits, as FSDP would cast them.
     """
 
     inv_freq: torch.Tensor
@@ -65,21 +68,73 @@ class RotaryPositionEmbedding(torch.nn.Module):
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:
             positions = positions / max(factor, max_seq_len / trained)
+        if self.inv_freq.dtype in HALF_DTYPES:  # A loader has replaced its data.
+            self.inv_freq = self._before_rounding(self.inv_freq)
         angles = positions[:, None] * self.inv_freq
         both = torch.stack((angles, angles), dim=-1 if self.interleaved else -2)
-        return both.flatten(1)[:, None, None]
+        return unrounded(both.flatten(1)[:, None, None])
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        """Assignments to `inv_freq` come here too."""
+        if name == "inv_freq" and tensor is not None:
+            is_rounded = tensor.dtype in HALF_DTYPES
+            tensor = unrounded(self._before_rounding(tensor) if is_rounded else tensor)
+        super().register_buffer(name, tensor, persistent)
 
     def _frequencies(self, device: torch.device) -> torch.Tensor:
         channel = torch.arange(0, self.rotary_dim, 2, dtype=torch.float32, device=device)
         return torch.reciprocal(self.rotary_base ** (channel / self.rotary_dim))
 
+    def _before_rounding(self, given: torch.Tensor) -> torch.Tensor:
+        """The module's frequencies if `given` is their rounding to 16 bits, and else `given`."""
+        if given.is_meta:
+            return given.float()
+        given = plain(given)
+        formats = [torch.finfo(each) for each in HALF_DTYPES if (given.to(each) == given).all()]
+        for exact in (self._frequencies(given.device), self.inv_freq):
+            if exact.is_meta or exact.dtype in HALF_DTYPES or exact.shape != given.shape:
+                continue
+            exact = plain(exact).to(given.device, torch.float32)
+            for info in formats:
+                if torch.allclose(given.float(), exact, info.eps, info.eps * info.tiny):
+                    return exact
+        if given.dtype in HALF_DTYPES and given.shape == self.inv_freq.shape:
+            raise ValueError(
+                f"inv_freq is {given.dtype}, and is not this module's frequencies rounded; "
+                "expected the rotary_base that it was made with, or float32 frequencies"
+            )
+        return given
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        # model.bfloat16() must not round the frequencies: the error grows with the position.
-        exact = self.inv_freq
+        # Only the device follows: to_empty() must not lose the values, nor a cast change them.
+        before = self.inv_freq
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.inv_freq.dtype != exact.dtype:
-            self.inv_freq = exact.to(self.inv_freq.device)
+        if self.inv_freq is not before:
+            device = self.inv_freq.device
+            self.inv_freq = self._frequencies(device) if before.is_meta else before.to(device)
         return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and (key := f"{prefix}inv_freq") in destination:
+            destination[key] = plain(destination[key])
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(given := state_dict.get(f"{prefix}inv_freq"), torch.Tensor):
+            state_dict[f"{prefix}inv_freq"] = self._before_rounding(given)
+        self._buffers["inv_freq"] = plain(self.inv_freq)  # PyTorch may swap it for the new one.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.inv_freq = unrounded(self.inv_freq)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.inv_freq = unrounded(self.inv_freq)
 
 
 class Rotation(NamedTuple):
@@ -113,6 +168,12 @@ def _join_pairs(first: torch.Tensor, second: torch.Tensor, interleaved: bool) ->
 
 def _check_angles(name: str, freqs: torch.Tensor, t: torch.Tensor, batch: int) -> None:
     check_floating_tensor(name, freqs)
+    if freqs.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} is {freqs.dtype}, whose rounding turns far positions wrongly; expected "
+            "float32. If FSDP's mixed precision cast it, pass RotaryPositionEmbedding's angles "
+            "whole, as it returns them, or set cast_forward_inputs=False"
+        )
     if (
         freqs.dim() != 4
         or (freqs.shape[1] != 1 and freqs.shape[1] != batch)
