@@ -70,6 +70,19 @@ def test_a_checkpoint_repeats_each_forward_in_its_own_precision(fp8_device, name
     assert are_fp8(calls) == [True, False, False, False, True, True]
 
 
+def test_nested_checkpoints_recompute_in_fp8(fp8_device):
+    x = leaf(fp8_device, 20, 1, 1, 64)
+
+    def attend(x):
+        return te.attention(x, x, x, backend="aotriton")
+
+    with te.record_attention() as calls:
+        with in_fp8():
+            out = CHECKPOINTS["torch"](partial(te.checkpoint, attend), x)
+        out.sum().backward()
+    assert are_fp8(calls) == [True] * 4
+
+
 def test_a_compiled_graph_gives_the_same_bits(fp8_device):
     x, module = leaf(fp8_device, 20, 1, 2, 64), te.DotProductAttention(2, 64, backend="aotriton")
     torch.compiler.reset()

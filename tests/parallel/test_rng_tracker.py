@@ -1,7 +1,8 @@
-"""The RNG tracker and `checkpoint`, in one process."""
+"""The RNG tracker and `checkpoint`."""
 
 import contextlib
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -83,7 +84,6 @@ def two_steps(device, call):
     return results + [parameter.grad for parameter in layer.parameters()]
 
 
-@pytest.mark.filterwarnings("error:A checkpoint is recomputing")
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_checkpoint_repeats_dropout(device, use_reentrant):
     entered = []
@@ -110,6 +110,36 @@ def test_checkpoint_repeats_dropout(device, use_reentrant):
     assert entered == 2 * ["first", "again"]
 
 
-def test_a_checkpoint_that_misses_the_tracker_warns():
-    with pytest.warns(UserWarning, match="without having rewound the RNG tracker"):
-        two_steps("cpu", lambda layer, _, *args, **kwargs: checkpoint(layer, *args, **kwargs))
+def test_a_recomputation_that_cannot_be_followed_raises():
+    tracker, x = make_tracker(), torch.ones(3, requires_grad=True)
+
+    def recompute(_):
+        with torch.enable_grad(), tracker.fork():
+            return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, recompute):
+        y = x.sin()
+    with pytest.raises(RuntimeError, match="has not rewound the RNG tracker"):
+        y.sum().backward()
+
+
+def split_then_whole(device):
+    module = te.DotProductAttention(2, 16, attention_dropout=0.2, qkv_format="bshd")
+    x = torch.randn(1, 8, 2, 16, device=device, requires_grad=True)
+
+    def gradient(call):
+        torch.manual_seed(0)
+        module.set_context_parallel_group(torch.distributed.group.WORLD)
+        out = call(x, x, x)
+        module.set_context_parallel_group(None)
+        x.grad = None
+        out.square().sum().backward()
+        return x.grad
+
+    expected = gradient(module)
+    for call in (partial(module, checkpoint_core_attention=True), partial(checkpoint, module)):
+        torch.testing.assert_close(gradient(call), expected)
+
+
+def test_recomputation_keeps_the_context_group_of_its_forward(ranks):
+    ranks(2).run(split_then_whole, "cpu")

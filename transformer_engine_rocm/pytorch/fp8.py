@@ -21,6 +21,7 @@ def autocast(
 
     Its inputs and outputs stay 16-bit, as do the linear layers. The backward may run outside the
     block. Scales come from each call's own tensors, so the other arguments have no effect.
+    Like `torch.autocast`, the block covers only the thread that enters it.
     """
     if recipe is None:
         recipe = DelayedScaling()

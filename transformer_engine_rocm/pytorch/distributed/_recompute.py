@@ -1,7 +1,7 @@
-"""Activation checkpointing that also rewinds the RNG tracker and the FP8 mode."""
+"""Activation checkpointing with Transformer Engine's arguments."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils import _pytree as pytree
 
-from ..attention._fp8 import mode as fp8_mode
 from ._collectives import Group, all_gather, own_part
 from ._groups import resolve_group
+from ._rng import keep_tracker
 
 
 @_disable_dynamo
@@ -33,7 +34,7 @@ def checkpoint(
     Args:
         distribute_saved_activations: Each rank of `tp_group` (by default all ranks) keeps only its
             share of the first argument, which must be the same on all of them.
-        get_rng_state_tracker: Returns the tracker that `function` draws from.
+        get_rng_state_tracker: Returns another library's tracker, if `function` itself forks one.
 
     The other arguments are those of `torch.utils.checkpoint.checkpoint`.
     """
@@ -41,26 +42,29 @@ def checkpoint(
     first_context, later_context = (
         context_fn() if use_reentrant else torch.utils.checkpoint.noop_context_fn()  # type: ignore[no-untyped-call]
     )
-    tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
-    states = None if tracker is None else _snapshot(tracker)
-    fp8 = fp8_mode.current()
-    positional, names, has_run = len(args), tuple(kwargs), False
-
     # Keyword arguments travel as positional ones, or the reentrant form would not see tensors.
+    inputs, positional, names = (*args, *kwargs.values()), len(args), tuple(kwargs)
+    is_reentrant = use_reentrant and _suits_reentrant_form(inputs)
+    has_run, structure = False, None
+
     def run(*values: Any) -> Any:
-        nonlocal has_run
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(later_context if has_run else first_context)
-            if has_run and tracker is not None:
-                stack.enter_context(_rewound(tracker, states))
-            if has_run and fp8_mode.state.was_used:
-                stack.enter_context(fp8_mode.using(fp8))
-            has_run = True
-            return function(
+        nonlocal has_run, structure
+        is_first, has_run = not has_run, True
+        if get_rng_state_tracker is not None:
+            keep_tracker(get_rng_state_tracker())
+        with first_context if is_first else later_context:
+            result = function(
                 *values[:positional], **dict(zip(names, values[positional:], strict=True))
             )
+        if not is_reentrant:
+            return result
+        # That form differentiates only a flat tuple, and would take over a returned parameter.
+        outputs, structure = pytree.tree_flatten(result, _has_no_tensor)
+        return tuple(
+            each.detach() if is_first and _needs_gradient(each) else each for each in outputs
+        )
 
-    options: dict[str, Any] = {"use_reentrant": use_reentrant}
+    options: dict[str, Any] = {"use_reentrant": is_reentrant}
     if not use_reentrant:
         options |= {
             "context_fn": context_fn,
@@ -72,25 +76,22 @@ def checkpoint(
         group = resolve_group("tp_group", dist.group.WORLD if tp_group is None else tp_group)
         saving = _saving_a_share(args[0] if args else None, group)
     with saving:
-        return torch.utils.checkpoint.checkpoint(run, *args, *kwargs.values(), **options)
+        result = torch.utils.checkpoint.checkpoint(run, *inputs, **options)
+    return result if structure is None else pytree.tree_unflatten(result, structure)
 
 
-def _snapshot(tracker: Any) -> dict[str, Any]:
-    """Other libraries' trackers may hand out live generators."""
-    return {
-        name: state.clone_state() if isinstance(state, torch.Generator) else state
-        for name, state in tracker.get_states().items()
-    }
+def _suits_reentrant_form(inputs: tuple[Any, ...]) -> bool:
+    """It gives no gradient at all unless an input needs one, and sees none in a container."""
+    nested = pytree.tree_leaves([each for each in inputs if not isinstance(each, Tensor)])
+    return any(map(_needs_gradient, inputs)) and not any(map(_needs_gradient, nested))
 
 
-@contextlib.contextmanager
-def _rewound(tracker: Any, states: Any) -> Iterator[None]:
-    present = tracker.get_states()
-    tracker.set_states(dict(states))
-    try:
-        yield
-    finally:
-        tracker.set_states(present)
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _has_no_tensor(value: object) -> bool:
+    return not pytree.tree_any(lambda leaf: isinstance(leaf, Tensor), value)
 
 
 def _saving_a_share(first: object, group: Group) -> torch.autograd.graph.saved_tensors_hooks:

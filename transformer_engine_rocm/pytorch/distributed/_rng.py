@@ -1,14 +1,15 @@
 """Random streams that differ between ranks, beside the default one that the ranks share."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from .._replay import Rewind, open_tapes
 from ..attention._checks import check_integer
 
 _T = TypeVar("_T")
@@ -82,13 +83,13 @@ class CudaRNGStatesTracker:
         """Draws from that stream in the block, and leaves the default one where it was."""
         if name not in self.states_:
             raise KeyError(f"the stream {name!r} has not been added; it has {list(self.states_)}")
-        if torch._C._current_graph_task_id() not in (_NO_BACKWARD, self._rewound_in):
-            warnings.warn(
-                "A checkpoint is recomputing without having rewound the RNG tracker, so dropout "
-                "differs from the forward's and the gradients are wrong. Use "
-                "distributed.checkpoint(..., get_rng_state_tracker=...).",
-                stacklevel=3,
+        backward = torch._C._current_graph_task_id()
+        if backward not in (_NO_BACKWARD, self._rewound_in) and torch.is_grad_enabled():
+            raise RuntimeError(
+                "a forward is being recomputed by an unknown kind of checkpoint, which has not "
+                "rewound the RNG tracker; expected te.checkpoint or torch.utils.checkpoint"
             )
+        keep_tracker(self)
         outer = self._forked
         if name == outer:
             yield
@@ -101,6 +102,37 @@ class CudaRNGStatesTracker:
         finally:
             self.states_[name] = _swap_state(outer_state if outer is None else self.states_[outer])
             self._forked = outer
+
+
+@_disable_dynamo
+def keep_tracker(tracker: Any) -> None:
+    """The running checkpoints will recompute from the tracker's present states."""
+    for tape in open_tapes():
+        tape.keep(tracker, _snapshot)
+
+
+def _snapshot(tracker: Any) -> Rewind:
+    forked = tracker._forked if isinstance(tracker, CudaRNGStatesTracker) else None
+    return partial(_rewound, tracker, _copied(tracker.get_states()), forked)
+
+
+def _copied(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Other libraries' trackers may hand out live generators."""
+    return {
+        name: state.clone_state() if isinstance(state, torch.Generator) else state
+        for name, state in states.items()
+    }
+
+
+@contextlib.contextmanager
+def _rewound(tracker: Any, states: Mapping[str, Any], forked: str | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(tracker.set_states, dict(tracker.get_states()))
+        tracker.set_states(_copied(states))
+        if isinstance(tracker, CudaRNGStatesTracker):  # The checkpoint may be inside a `fork`.
+            stack.callback(setattr, tracker, "_forked", tracker._forked)
+            tracker._forked = forked
+        yield
 
 
 @_disable_dynamo

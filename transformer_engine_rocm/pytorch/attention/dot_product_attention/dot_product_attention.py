@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ... import _context_parallel
 from ..._extra_state import ExtraStateModule
+from ..._replay import keep_settings
 from ...distributed._agreement import MISTAKES, share_error
 from ...distributed._groups import ContextGroups, check_comm_type, resolve_context_groups
 from ...distributed._heads import share_of_slopes
-from ...distributed._rng import with_own_stream
+from ...distributed._rng import keep_tracker, with_own_stream
 from ...distributed._tensor_parallel import Sharding, TensorParallelModule
 from ...module._base import resolve_device
 from .. import _dispatch
@@ -188,6 +189,7 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
         With `return_max_logit` it returns that and each head's largest score. An argument that is
         None takes the constructor's value.
         """
+        keep_settings(self)
         try:
             problem = self._describe(
                 query_layer,
@@ -214,14 +216,14 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
             if self._context is not None:
                 share_error(self._context.groups, error)
             raise
-        attend: _Attend = self._attend_in_parallel if self._is_parallel else _dispatch.attend
+        attend: _Attend = _dispatch.attend
         if fp8_mode.state.was_used and (mode := fp8_mode.current()):
             if refused := self._fp8_refusal(inference_params):
                 fp8_dispatch.warn_of_16_bits(refused)
             else:
                 attend = partial(fp8_dispatch.attend, mode)
-                if self._is_parallel:
-                    attend = partial(self._attend_in_parallel, attend_here=attend)
+        if self._is_parallel:
+            problem, attend = self._in_parallel(problem, attend)
         if inference_params is not None:
             attend = partial(attend_step, attend, inference_params, self, key_layer, value_layer)
         elif checkpoint_core_attention and problem.needs_backward:
@@ -229,7 +231,9 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
         if self.get_rng_state_tracker is None or self.sequence_parallel or problem.dropout == 0:
             out, _, row_max = attend(problem)
         else:
-            with self.get_rng_state_tracker().fork():
+            tracker = self.get_rng_state_tracker()
+            keep_tracker(tracker)
+            with tracker.fork():
                 out, _, row_max = attend(problem)
         return out if row_max is None else (out, _dispatch.max_logit(row_max, out.dtype))
 
@@ -238,19 +242,16 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
             return "\n  FP8 takes no KV cache"
         return "" if self._context is None else "\n  FP8 takes no context parallelism"
 
-    def _attend_in_parallel(self, problem: Problem, attend_here: _Attend | None = None) -> Result:
+    def _in_parallel(self, problem: Problem, attend: _Attend) -> tuple[Problem, _Attend]:
+        """This rank's call. It reads nothing more of the module, so it can be repeated later."""
         if self.tp_size > 1 and problem.bias_type == "alibi" and problem.alibi_slopes is None:
             slopes = share_of_slopes(problem, self.num_attention_heads, self._group())
             problem = problem._replace(alibi_slopes=slopes)
-
-        def attend() -> Result:
-            if self._context is None:
-                return (attend_here or _dispatch.attend)(problem)
-            return _context_parallel.attend(problem, self._context, self.cp_comm_type)
-
-        if problem.dropout == 0 or not torch.distributed.is_initialized():
-            return attend()
-        return with_own_stream(torch.distributed.get_rank(), problem.q.device, attend)
+        if self._context is not None:
+            attend = partial(_attend_across, self._context, self.cp_comm_type)
+        if problem.dropout > 0 and torch.distributed.is_initialized():
+            attend = partial(_attend_with_own_stream, attend)
+        return problem, attend
 
     def explain(self, *args: Any, **kwargs: Any) -> _dispatch.Explanation:
         """Which backends `forward` would use for these arguments, and why not the others.
@@ -350,6 +351,15 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
 
 
 _FORWARD_SIGNATURE = inspect.signature(DotProductAttention.forward)
+
+
+def _attend_across(context: ContextGroups, comm_type: str, problem: Problem) -> Result:
+    return _context_parallel.attend(problem, context, comm_type)
+
+
+def _attend_with_own_stream(attend: _Attend, problem: Problem) -> Result:
+    rank = torch.distributed.get_rank()
+    return with_own_stream(rank, problem.q.device, partial(attend, problem))
 
 
 def _with_recomputation(attend: _Attend) -> _Attend:
