@@ -22,7 +22,8 @@ EVERYTHING = {
 
 
 def listing(module):
-    return [(key, *tensor.shape) for key, tensor in module.state_dict().items()]
+    state = module.state_dict()
+    return [(key, *(tensor.shape if tensor.numel() else [0])) for key, tensor in state.items()]
 
 
 def under(prefix, *entries):

@@ -84,3 +84,22 @@ def test_cross_attention_without_a_norm():
     x, memory = torch.randn(5, 2, 16), torch.randn(7, 2, 16)
     ours = module(x, encoder_output=memory, attn_mask_type="no_mask")
     assert_close(ours, twin(x, memory, memory)[0])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **given: te.Linear(8, 8, **given),
+        lambda **given: te.LayerNormLinear(8, 8, **given),
+        lambda **given: te.LayerNormMLP(8, 8, **given),
+        lambda **given: te.MultiheadAttention(8, 2, **given),
+    ],
+)
+def test_a_returned_bias_is_a_copy_that_a_reentrant_checkpoint_can_take(build):
+    module = build(return_bias=True, device="cpu")
+    *_, parameter = module.parameters()
+    out, bias = te.checkpoint(module, torch.randn(3, 2, 8, requires_grad=True), use_reentrant=True)
+    assert parameter.is_leaf
+    assert bias.data_ptr() != parameter.data_ptr()
+    (out + bias).sum().backward()
+    assert parameter.grad.tolist() == [6.0] * 8

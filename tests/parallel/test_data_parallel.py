@@ -73,11 +73,12 @@ class Training:
         return {"model": model, "optimizer": optimizer}
 
     def save(self, folder):
-        dcp.save(distributed.checkpoint_views(self.model, self.state()), checkpoint_id=folder)
+        dcp.save(self.state(), checkpoint_id=folder)
 
-    def load(self, folder):
+    def load(self, folder, through_views):
         state = self.state()
-        dcp.load(distributed.checkpoint_views(self.model, state), checkpoint_id=folder)
+        views = distributed.checkpoint_views(self.model, state) if through_views else state
+        dcp.load(views, checkpoint_id=folder)
         set_state_dict(
             self.model,
             self.optimizer,
@@ -92,8 +93,9 @@ def train_and_resume(folder, *layout):
     training = Training(*layout).step(0)
     training.save(folder)
     torch.testing.assert_close(training.step(1).weights(), expected)
-    for resumed in (Training(*layout, seed=1), Training(seed=1)):
-        torch.testing.assert_close(resumed.load(folder).step(1).weights(), expected)
+    for new_layout, through_views in ((layout, False), (layout, True), ((), False)):
+        resumed = Training(*new_layout, seed=1).load(folder, through_views)
+        torch.testing.assert_close(resumed.step(1).weights(), expected)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from groups import assert_fused, grid
 from judge import assert_accurate
 from layer_harness import NO_DROPOUT, Comparison, offsets, output_and_gradients
 from ranks import on_devices
+from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch import distributed
@@ -157,10 +158,11 @@ def test_a_seed_gives_the_one_device_weights_and_each_head_its_alibi_slope(ranks
     ranks(4).run(compare_alibi)
 
 
-def dropped(sequence_parallel, device):
-    """What each kind of dropout leaves on this rank, when all ranks have one seed and one input."""
+def dropped(sequence_parallel, own_seeds, device):
+    """What each kind of dropout leaves on this rank, when all ranks have one input."""
     split = Split(2, sequence_parallel)
     x = torch.randn(8, 16, 32, device=device)
+    torch.manual_seed(100 * dist.get_rank() * own_seeds)
     attention = te.DotProductAttention(2, 32, None, 0.5, tp_group=split.tp)
     masks = {"attention": attention(*[x[:, :, None]] * 3)}
     for name in ("hidden_dropout", "drop_path_rate"):
@@ -169,9 +171,10 @@ def dropped(sequence_parallel, device):
     return {name: str(mask.tolist()) for name, mask in masks.items()}
 
 
+@pytest.mark.parametrize("own_seeds", [False, True])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_ranks_drop_alike_only_what_they_share(ranks, sequence_parallel, device):
-    masks = ranks(4).run(dropped, sequence_parallel, device)
+def test_ranks_drop_alike_only_what_they_share(ranks, sequence_parallel, own_seeds, device):
+    masks = ranks(4).run(dropped, sequence_parallel, own_seeds, device)
 
     def pattern(name):
         seen = [each[name] for each in masks]
@@ -180,6 +183,36 @@ def test_ranks_drop_alike_only_what_they_share(ranks, sequence_parallel, device)
     assert pattern("attention") == [0, 1, 2, 3]
     assert pattern("hidden_dropout") == ([0, 1, 2, 3] if sequence_parallel else [0, 0, 2, 2])
     assert pattern("drop_path_rate") == [0, 0, 0, 0]
+
+
+def train_with_dropout(own_seeds, device):
+    split, x = Split(2, False), torch.randn(33, 7, 32, device=device, requires_grad=True)
+    torch.manual_seed(dist.get_rank() * own_seeds)
+    layer = split.layer(hidden_dropout=0.25, parallel_attention_mlp=True, device=device)
+    layer.set_context_parallel_group(None)
+    branch, out = layer.eval()(x) - x, layer.train()(x)
+    kept = out != x
+    torch.testing.assert_close(out, x + kept * branch / 0.75)
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(*kept.flatten().chunk(2))
+
+    layer.drop_path_rate, results = 0.5, []
+    for use_reentrant in (None, False, True):
+        torch.manual_seed(dist.get_rank() * own_seeds)
+        x.grad = None
+        out = (
+            layer(x) if use_reentrant is None else checkpoint(layer, x, use_reentrant=use_reentrant)
+        )
+        out.square().sum().backward()
+        results.append([out, x.grad])
+        torch.testing.assert_close(results[-1], results[0])
+    return [each.tolist() for each in results[0]]
+
+
+@pytest.mark.parametrize("own_seeds", [False, True])
+def test_tensor_parallel_ranks_agree_under_dropout_and_any_checkpoint(ranks, own_seeds, device):
+    first, second, *_ = ranks(4).run(train_with_dropout, own_seeds, device)
+    assert first == second
 
 
 def drop_packed_paths():
@@ -254,15 +287,14 @@ def chain_small_layers():
             ]
         ).cpu()
 
-    def run(layers, x):
+    def run(layers, x, features=slice(None)):
         hidden, normalized = layers[0](x)
         out, bias = layers[1](hidden.relu_())
-        ((out + bias).square().sum() + normalized.sin().sum()).backward()
+        ((out + bias).square().sum() + normalized[..., features].sin().sum()).backward()
         return normalized, {name: each.grad for name, each in layers.named_parameters()}
 
     whole, x = build(), torch.randn(4, 3, 8)
-    with pytest.warns(UserWarning, match="draw the same weights"):
-        layers = build(**size)
+    layers = build(**size)
     with pytest.raises(ValueError, match="tp_group is None"):
         layers[0](x)
     for layer in layers:
@@ -271,7 +303,8 @@ def chain_small_layers():
     assert (layers[1].weight.tensor_model_parallel, layers[1].weight.partition_dim) == (True, 1)
     flattened = distributed.gather_state_dict(layers, {"state.1.weight.mean": layers[1].weight})
     assert torch.equal(flattened["state.1.weight.mean"], whole[1].weight)
-    normalized, gradients = run(layers, split.shard(x))
+    # As with an adapter beside the layer, each rank does a part of the work on the gathered norm.
+    normalized, gradients = run(layers, split.shard(x), slice(split.tp.rank(), None, 2))
     gradients = distributed.gather_state_dict(layers, gradients)
     torch.testing.assert_close((normalized, gradients), run(whole, x))
 

@@ -8,15 +8,16 @@ import torch.nn.functional as F
 
 from .attention._checks import check_number, check_option
 from .attention._masks import parse_mask_type
-from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window, sequence_axis
+from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS
 from .distributed._collectives import Group, all_gather
+from .distributed._dropout import common_dropout
 from .distributed._rng import with_own_stream
 from .module import LayerNormMLP
 from .module._base import CompositeModule, Device, RngTrackerGetter, activation_dtype
 from .module._checks import check_activations
 from .module._projection import Outputs
-from .module._sequences import TokenShare, locate_tokens
+from .module._sequences import TokenShare, locate_tokens, sequence_axis
 from .module.normalization import NORM_MODULES
 from .utils import InitMethod
 
@@ -298,10 +299,15 @@ class TransformerLayer(CompositeModule):
     def _dropout(self, x: torch.Tensor) -> torch.Tensor:
         """Ranks that hold the same tokens drop the same entries, and other ranks others."""
         share, groups = self._token_share()
+
+        def drop() -> torch.Tensor:
+            if self.tp_size == 1 or self.sequence_parallel:
+                return F.dropout(x, self.hidden_dropout)
+            return common_dropout(x, self.hidden_dropout, self._group())
+
         if not groups:
-            return F.dropout(x, self.hidden_dropout)
-        number = share.cp_rank * share.sp_size + share.sp_rank
-        return with_own_stream(number, x.device, lambda: F.dropout(x, self.hidden_dropout))
+            return drop()
+        return with_own_stream(share.cp_rank * share.sp_size + share.sp_rank, x.device, drop)
 
     def _token_share(self) -> tuple[TokenShare, list[Group]]:
         """Which of a sequence's tokens this rank holds, and the groups that hold the others."""
@@ -324,6 +330,8 @@ class TransformerLayer(CompositeModule):
         if not self.training or self.drop_path_rate == 0:
             return None
         share, groups = self._token_share()
+        if self.tp_size > 1 and not self.sequence_parallel:
+            groups.append(self._group())
 
         def draw(sequences: int) -> torch.Tensor:
             ones = torch.ones(sequences, 1, device=x.device, dtype=torch.float32)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .._extra_state import Layout
 from ..distributed._agreement import MISTAKES, share_error
 from ..module import LayerNormLinear, Linear
 from ..module._base import (
@@ -14,9 +15,9 @@ from ..module._base import (
     resolve_device,
     resolve_dtype,
 )
-from ..module._checks import check_activations, check_init_methods
+from ..module._checks import check_activations, check_init_methods, head_size_and_groups
 from ..module._projection import Interleaving, Outputs, pack_outputs
-from ..module._sequences import ALL_TOKENS, TokenShare
+from ..module._sequences import ALL_TOKENS, TokenShare, sequence_axis
 from ..module.normalization import NORM_MODULES, L2Normalization
 from ..utils import InitMethod
 from ._checks import check_integer, check_number, check_option, reject_unimplemented
@@ -104,7 +105,7 @@ class MultiheadAttention(CompositeModule):
         bottom_right_diagonal: bool | None = None,
     ) -> None:
         super().__init__()
-        head_size, groups = _head_size_and_groups(
+        head_size, groups = head_size_and_groups(
             hidden_size, num_attention_heads, kv_channels, num_gqa_groups
         )
         check_init_methods(
@@ -182,6 +183,14 @@ class MultiheadAttention(CompositeModule):
                 **(norm if normed else {}),
             )
             module._sequence_axis = sequence_axis(qkv_format)
+            module._head_layout = Layout(
+                kv_channels=head_size,
+                # With one part or one group, both orders are the same.
+                qkv_weight_interleaved=bool(
+                    self.qkv_weight_interleaved and "key" in rows and groups > 1
+                ),
+                rotary_pos_interleaved=bool(rotary_pos_interleaved),
+            )
             return module
 
         query = {"query": self.hidden_size_q}
@@ -433,28 +442,3 @@ class MultiheadAttention(CompositeModule):
         )
         of_key = of_query if same_positions else rotation(key, pair[1], offsets_kv)
         return of_query.apply(query), of_key.apply(key)
-
-
-def sequence_axis(qkv_format: str) -> int:
-    return 1 if qkv_format == "bshd" else 0
-
-
-def _head_size_and_groups(
-    hidden_size: int, heads: int, kv_channels: int | None, num_gqa_groups: int | None
-) -> tuple[int, int]:
-    check_integer("hidden_size", hidden_size, 1)
-    check_integer("num_attention_heads", heads, 1)
-    if kv_channels is None and hidden_size < heads:
-        raise ValueError(
-            f"hidden_size is {hidden_size}; expected at least num_attention_heads, {heads}, "
-            "unless kv_channels is given"
-        )
-    head_size = hidden_size // heads if kv_channels is None else kv_channels
-    groups = heads if num_gqa_groups is None else num_gqa_groups
-    check_integer("kv_channels", head_size, 1)
-    check_integer("num_gqa_groups", groups, 1)
-    if heads % groups != 0:
-        raise ValueError(
-            f"num_gqa_groups is {groups}; expected a divisor of num_attention_heads, {heads}"
-        )
-    return head_size, groups

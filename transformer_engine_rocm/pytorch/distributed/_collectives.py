@@ -23,6 +23,14 @@ def all_reduce(tensor: Tensor, group: Group, *, maximum: bool = False) -> Tensor
     return result.to(tensor.device)
 
 
+def broadcast(tensor: Tensor, group: Group) -> Tensor:
+    """The first rank's tensor, on whichever device the group can send it from."""
+    on_host = "cpu:" in dist.get_backend_config(group)
+    result = _for_transport(tensor.clone() if tensor.is_cuda or on_host else tensor.cuda(), group)
+    dist.broadcast(result, group=group, group_src=0)
+    return result.to(tensor.device)
+
+
 def all_gather(tensor: Tensor, group: Group, axis: int = 0) -> Tensor:
     """The ranks' tensors, joined along the axis."""
     sent = _for_transport(tensor, group)

@@ -1,21 +1,25 @@
 """State dicts of tensor-parallel modules, in the layout of the same model on one device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._collectives import Group
-from ._tensor_parallel import Sharding, TensorParallelModule
+from .._extra_state import KEY, with_share
+from .._stored_tensor import plain
+from ._shares import placed
+from ._tensor_parallel import TensorParallelModule
+
+_Conversion = Callable[[str, Any, TensorParallelModule, str], Any]
 
 
-def _split_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Tensor, Sharding, Group]]:
+def _split_entries(model: torch.nn.Module) -> Iterator[tuple[str, TensorParallelModule, str]]:
+    """Each split parameter, and the record beside it: its path, its module and its name there."""
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, TensorParallelModule):
-            for name, sharding in getattr(module, "_shardings", {}).items():
-                path = f"{prefix}.{name}" if prefix else name
-                yield path, getattr(module, name), sharding, module._group()
+        if isinstance(module, TensorParallelModule) and module._shardings:
+            for name in (*module._shardings, KEY):
+                yield f"{prefix}.{name}" if prefix else name, module, name
 
 
 def _unwrapped(name: str) -> str:
@@ -24,9 +28,11 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
-def _convert(model: torch.nn.Module, state: Mapping[Any, Any], convert: Any) -> dict[Any, Any]:
+def _convert(
+    model: torch.nn.Module, state: Mapping[Any, Any], convert: _Conversion
+) -> dict[Any, Any]:
     """Converts each tensor that is under a split parameter's name, at any depth, except scalars."""
-    split = {_unwrapped(name): details for name, *details in _split_parameters(model)}
+    split = {_unwrapped(path): (module, name) for path, module, name in _split_entries(model)}
     unseen = set(split)
 
     def parameter_named(key: object) -> str | None:
@@ -46,25 +52,32 @@ def _convert(model: torch.nn.Module, state: Mapping[Any, Any], convert: Any) -> 
         if name is None or not isinstance(value, Tensor) or value.ndim == 0:
             return value
         unseen.discard(name)
-        return convert(name, value, *split[name])
+        return convert(name, plain(value), *split[name])
 
     converted: dict[Any, Any] = visit(state, None)
     if split and len(unseen) == len(split):
-        raise ValueError(f"state has none of the model's split parameters, such as {min(split)!r}")
+        example = next(iter(split))
+        raise ValueError(f"state has none of the model's split parameters, such as {example!r}")
     return converted
 
 
-def _check_shape(name: str, tensor: Tensor, shape: list[int], meaning: str) -> None:
-    if list(tensor.shape) != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {shape}, {meaning}")
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; expected {list(shape)}, {meaning}"
+        )
 
 
 def shard_state_dict(model: torch.nn.Module, state: Mapping[Any, Any]) -> dict[Any, Any]:
     """This rank's part of a one-device state dict, for `model.load_state_dict`."""
 
-    def shard(name: str, whole: Tensor, own: Tensor, sharding: Sharding, group: Group) -> Tensor:
-        _check_shape(name, whole, sharding.whole_shape(own, group.size()), "as on one device")
-        return sharding.share(whole, group)
+    def shard(path: str, whole: Tensor, module: TensorParallelModule, name: str) -> Any:
+        ranks, rank = module.tp_size, module._group().rank()
+        if name == KEY:
+            return with_share(whole, ranks, rank)
+        place = module._place(name)
+        _check_shape(path, whole, place.whole_shape, "as on one device")
+        return placed(module._shardings[name].share(whole, ranks, rank), place)
 
     return _convert(model, state, shard)
 
@@ -72,11 +85,13 @@ def shard_state_dict(model: torch.nn.Module, state: Mapping[Any, Any]) -> dict[A
 def gather_state_dict(model: torch.nn.Module, state: Mapping[Any, Any]) -> dict[Any, Any]:
     """The one-device form, on every rank, of `model.state_dict()` or of tensors named like it."""
 
-    def gather(name: str, share: Tensor, own: Tensor, sharding: Sharding, group: Group) -> Tensor:
-        _check_shape(name, share, list(own.shape), "this rank's share")
+    def gather(path: str, share: Tensor, module: TensorParallelModule, name: str) -> Any:
+        if name == KEY:
+            return with_share(share, None, None)
+        _check_shape(path, share, module._place(name).shape, "this rank's share")
         if hasattr(share, "full_tensor"):  # FSDP2 has split it again.
             share = share.full_tensor()
-        return sharding.gather(share.detach(), group)
+        return module._shardings[name].gather(share.detach(), module._group())
 
     return _convert(model, state, gather)
 
@@ -84,14 +99,14 @@ def gather_state_dict(model: torch.nn.Module, state: Mapping[Any, Any]) -> dict[
 def checkpoint_views(model: torch.nn.Module, state: Mapping[Any, Any]) -> dict[Any, Any]:
     """`state` as `torch.distributed.checkpoint` must see it, to save it or to load it in place.
 
-    Given plain tensors, that library would take one rank's share for the whole parameter. `state`
-    may nest the dicts of the model and of its optimizer, keyed by the parameters' names.
+    The state dicts of a model and of its optimizer are so already. This is for other tensors that
+    are split like the parameters and keyed by their names, at any depth, such as their averages.
     """
-    # Importing the checkpoint library takes a second.
-    from ._placed_share import PlacedShare
 
-    def place(name: str, share: Tensor, own: Tensor, sharding: Sharding, group: Group) -> Tensor:
-        _check_shape(name, share, list(own.shape), "this rank's share")
-        return PlacedShare(share, sharding, group)
+    def place(path: str, share: Tensor, module: TensorParallelModule, name: str) -> Any:
+        if name == KEY:
+            return with_share(share, module.tp_size, module._rank())
+        _check_shape(path, share, module._place(name).shape, "this rank's share")
+        return placed(share, module._place(name))
 
     return _convert(model, state, place)

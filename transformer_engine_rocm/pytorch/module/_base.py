@@ -1,16 +1,18 @@
 """What all layers share: where parameters live, how they start and how they are checkpointed."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .._extra_state import ExtraStateModule
+from ..distributed._collectives import broadcast
 from ..distributed._tensor_parallel import Sharding, TensorParallelModule
 from ..utils import InitMethod, get_default_init_method, init_method_constant
+from ._draws import Draw, fill, holds, is_distributed
 
 Device = torch.device | str | int | None
 RngTrackerGetter = Callable[[], Any]
@@ -59,7 +61,8 @@ def materialize(module: torch.nn.Module) -> None:
 class BaseModule(ExtraStateModule, TensorParallelModule):
     """A layer that remembers how each of its parameters is initialised, and how it is split."""
 
-    _shardings: Mapping[str, Sharding] = MappingProxyType({})
+    # What was drawn without the group, and the rank that was assumed
+    _early_draws: Mapping[str, tuple[Draw, int]] = MappingProxyType({})
 
     def __init__(
         self,
@@ -80,8 +83,10 @@ class BaseModule(ExtraStateModule, TensorParallelModule):
         if defer_init:
             return
         materialize(self)
+        self._loaded_rank = None
         for name in self._init_methods:
             self._initialize(name)
+        self._label_parameters()
 
     def _add_weight(
         self,
@@ -96,6 +101,7 @@ class BaseModule(ExtraStateModule, TensorParallelModule):
         self._init_methods[name] = get_default_init_method() if init is None else init
         if sharding is not None and self.tp_size > 1:
             self._shardings = {**self._shardings, name: sharding}
+        self._label_parameters()
         if not data.is_meta:
             self._initialize(name)
 
@@ -107,36 +113,55 @@ class BaseModule(ExtraStateModule, TensorParallelModule):
         else:
             self.register_parameter(name, None)
 
+    @torch.no_grad()
     def _initialize(self, name: str) -> None:
         parameter, init = getattr(self, name), self._init_methods[name]
         sharding = self._shardings.get(name)
-        if sharding is not None:
-            sharding.label(parameter)
-        if self.get_rng_state_tracker is not None:
-            sharding = None  # Its stream differs between the ranks.
-        elif sharding is not None and self.tp_group is None:
-            sharding = None
-            warnings.warn(
-                "tp_size came with neither tp_group nor get_rng_state_tracker, so ranks with the "
-                "same seed draw the same weights; call reset_parameters() once the group is set",
-                stacklevel=1,
-            )
-        is_distributed = hasattr(parameter, "device_mesh")  # By FSDP2
-        with torch.no_grad(), self._rng_scope():
-            if sharding is None and not is_distributed:
+        # Whole vectors are biases and norms' scales, which start the same everywhere.
+        is_common = sharding is None and self.tp_size > 1 and parameter.ndim > 1
+        with self._rng_scope():
+            if sharding is None and not is_common and not is_distributed(parameter):
                 init(parameter)
                 return
-            # Ranks with one seed would draw equal shares, so each draws the whole.
-            shape = sharding.whole_shape(parameter, self.tp_size) if sharding else parameter.shape
-            value = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
-            init(value)
-            if sharding is not None:
-                value = sharding.share(value, self._group())
-            if is_distributed:
-                from torch.distributed.tensor import distribute_tensor
+            shape = parameter.shape if sharding is None else self._place(name).whole_shape
+            draw = Draw.upcoming(init, shape, parameter)
+            value = draw.make()
+        rank = self._rank()
+        if rank is None:
+            # Groups are mostly runs of neighbours. `_join_group` corrects a wrong guess.
+            rank = dist.get_rank() % self.tp_size if dist.is_initialized() else 0
+            if is_common or sharding is not None:
+                self._early_draws = {**self._early_draws, name: (draw, rank)}
+        elif is_common:
+            value = broadcast(value, self._group())
+        fill(parameter, value if sharding is None else sharding.share(value, self.tp_size, rank))
 
-                value = distribute_tensor(value, parameter.device_mesh, parameter.placements)
-            parameter.copy_(value)
+    @torch.no_grad()
+    def _join_group(self) -> None:
+        """Gives the parameters what they would have had with the group, unless they were set."""
+        super()._join_group()
+        draws, self._early_draws = self._early_draws, {}
+        group = self._group()
+        for name, (draw, assumed) in draws.items():
+            parameter, sharding = getattr(self, name), self._shardings.get(name)
+            if parameter.is_meta:
+                continue
+            if sharding is None:
+                own = parameter.to_local() if is_distributed(parameter) else parameter
+                own.copy_(broadcast(own, group))
+            elif assumed != group.rank() or is_distributed(parameter):
+                whole = draw.repeat()
+                if holds(parameter, sharding.share(whole, self.tp_size, assumed)):
+                    fill(parameter, sharding.share(whole, self.tp_size, group.rank()))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        *_, errors = args
+        # Whole weights stay, since every rank must take part in their broadcast.
+        loaded = {name for name in self._shardings if prefix + name in state_dict and not errors}
+        self._early_draws = {
+            name: draw for name, draw in self._early_draws.items() if name not in loaded
+        }
 
     def _rng_scope(self) -> Any:
         if self.get_rng_state_tracker is None:

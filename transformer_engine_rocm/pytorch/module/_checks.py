@@ -2,6 +2,8 @@
 
 import torch
 
+from ..attention._checks import check_integer
+
 
 def check_floating_tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
@@ -42,3 +44,24 @@ def check_init_methods(**methods: object) -> None:
     for name, method in methods.items():
         if method is not None and not callable(method):
             raise TypeError(f"{name} is {method!r}; expected a function that fills a tensor")
+
+
+def head_size_and_groups(
+    hidden_size: int, heads: int, kv_channels: int | None, num_gqa_groups: int | None
+) -> tuple[int, int]:
+    check_integer("hidden_size", hidden_size, 1)
+    check_integer("num_attention_heads", heads, 1)
+    if kv_channels is None and hidden_size < heads:
+        raise ValueError(
+            f"hidden_size is {hidden_size}; expected at least num_attention_heads, {heads}, "
+            "unless kv_channels is given"
+        )
+    head_size = hidden_size // heads if kv_channels is None else kv_channels
+    groups = heads if num_gqa_groups is None else num_gqa_groups
+    check_integer("kv_channels", head_size, 1)
+    check_integer("num_gqa_groups", groups, 1)
+    if heads % groups != 0:
+        raise ValueError(
+            f"num_gqa_groups is {groups}; expected a divisor of num_attention_heads, {heads}"
+        )
+    return head_size, groups

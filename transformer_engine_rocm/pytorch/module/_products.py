@@ -53,10 +53,14 @@ class MultiplyingModule(BaseModule):
         return out if bias is None else out + self._bias_for(out, bias, "row")
 
     def _bias_for(self, out: Tensor, bias: Tensor | None, mode: str | None) -> Tensor:
-        """The bias to add to a product: in its dtype, and empty if there is none."""
+        """The bias to add to a product: in its dtype, and empty if there is none.
+
+        It is a copy: a reentrant checkpoint would make the parameter itself its output, and FSDP2
+        frees the parameter's memory after the forward.
+        """
         if bias is None:
             return out.new_empty(0)
-        return (bias if mode == "column" else self._shared(bias)).to(out.dtype)
+        return (bias if mode == "column" else self._shared(bias)).to(out.dtype, copy=True)
 
     def _shared(self, parameter: Tensor) -> Tensor:
         """One that every rank has whole, and under sequence parallelism applies to other tokens."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._extra_state import Layout
 from ..attention._checks import check_integer, check_option
 from ..distributed._tensor_parallel import Sharding
 from ..utils import InitMethod
@@ -54,6 +55,10 @@ class ProjectingModule(MultiplyingModule):
     """A layer that ends with x W.T + b and holds W and b itself."""
 
     parallel_mode: str | None = None
+    _head_layout = Layout()  # How attention reads the output's features
+
+    def _layout(self) -> Layout:
+        return self._head_layout
 
     def _add_projection(
         self,

@@ -35,6 +35,10 @@ class TokenPlaces(NamedTuple):
     is_real: torch.Tensor
 
 
+def sequence_axis(qkv_format: str) -> int:
+    return 1 if qkv_format == "bshd" else 0
+
+
 def check_index_vector(name: str, value: object, device: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor) or value.dtype not in (torch.int32, torch.int64):
         found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__

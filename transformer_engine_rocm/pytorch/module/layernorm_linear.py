@@ -93,6 +93,6 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         normalized = self._normalize(inp)
         out, bias = self._project(normalized, _interleaving)
         is_gathered = self._sees_a_share and self.parallel_mode == "column"
-        if is_gathered and self.return_layernorm_output_gathered:
+        if is_gathered and self.return_layernorm_output and self.return_layernorm_output_gathered:
             normalized = self._whole_sequence(normalized)
         return pack_outputs(out, bias, normalized if self.return_layernorm_output else None)

@@ -103,7 +103,8 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
         hidden = activate(hidden, self.activation, self.activation_params)
         bias = None if self.return_bias else self.fc2_bias
         out = self._linear(hidden, self.fc2_weight, bias, "row")
-        if self._sees_a_share and self.return_layernorm_output_gathered:
+        is_gathered = self._sees_a_share and self.return_layernorm_output_gathered
+        if is_gathered and self.return_layernorm_output:
             normalized = self._whole_sequence(normalized)
         return pack_outputs(
             out,

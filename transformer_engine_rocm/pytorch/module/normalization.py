@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 import torch.nn.functional as F
 
-from .._extra_state import ExtraStateModule
+from .._extra_state import ExtraStateModule, Layout
 from ..attention._checks import check_integer, check_number, check_option
 from ..distributed._tensor_parallel import TensorParallelModule, sum_gradient
 from ..utils import init_method_constant
@@ -35,6 +35,9 @@ class NormalizingModule(BaseModule):
         unit_scale = init_method_constant(0.0 if zero_centered_gamma else 1.0)
         self._add_weight(self._norm_prefix + "weight", shape, unit_scale)
         self._add_bias(self._norm_prefix + "bias", shape, normalization == "LayerNorm")
+
+    def _layout(self) -> Layout:
+        return super()._layout()._replace(zero_centered_gamma=bool(self.zero_centered_gamma))
 
     def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
         weight = getattr(self, self._norm_prefix + "weight")
@@ -93,12 +96,6 @@ class _Norm(NormalizingModule):
         super().__init__(device, params_dtype if dtype is None else dtype)
         self.sequence_parallel = bool(sequence_parallel)
         self._add_norm(shape, self._kind, eps, zero_centered_gamma)
-        self._label_parameters()
-
-    def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """Initialises the parameters anew, first allocating any that are on the meta device."""
-        super().reset_parameters(defer_init)
-        self._label_parameters()
 
     def _label_parameters(self) -> None:
         # It has no group to sum their gradients over, and this tells the trainer to.

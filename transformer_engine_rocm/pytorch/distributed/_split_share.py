@@ -1,0 +1,12 @@
+"""A tensor-parallel share that FSDP2 has split again."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ._shares import Share
+
+
+class SplitShare(Share, DTensor):  # type: ignore[misc]
+    def _held(self) -> tuple[list[int], Tensor]:
+        (chunk,) = DTensor.__create_chunk_list__(self)  # type: ignore[no-untyped-call]
+        return list(chunk.offsets), self._local_tensor
