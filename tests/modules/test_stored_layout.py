@@ -39,11 +39,18 @@ def through_an_asynchronous_save(state, model, folder):
     dcp.load(model.state_dict(), checkpoint_id=folder)
 
 
+def through_safetensors(state, model, folder):
+    pytest.importorskip("safetensors")
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder)))
+    dcp.load(model.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+
+
 WAYS = [
     through_a_file,
     through_bare_tensors,
     through_a_distributed_checkpoint,
     through_an_asynchronous_save,
+    through_safetensors,
 ]
 
 

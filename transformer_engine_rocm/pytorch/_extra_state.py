@@ -70,9 +70,10 @@ class _Record(StoredTensor):
     and has the true shape as a note on its one chunk."""
 
     def check_stored(self, name: str, stored: Any) -> None:
-        shape = getattr(stored.chunks[0], "layout", stored.size) if stored.chunks else stored.size
-        if conflict := Layout.read(self).conflict(name, Layout.from_shape(shape)):
-            raise ValueError(conflict)
+        for chunk in stored.chunks:
+            layout = Layout.from_shape(getattr(chunk, "layout", chunk.sizes))
+            if conflict := Layout.read(self).conflict(name, layout):
+                raise ValueError(conflict)
 
     def __create_chunk_list__(self) -> list[Any]:
         return []
@@ -104,7 +105,7 @@ class ExtraStateModule(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars and _is_record(destination[prefix + KEY]):
             destination[prefix + KEY] = _Record.of(destination[prefix + KEY])
 

@@ -45,9 +45,10 @@ class StoredTensor(Tensor):
         raise NotImplementedError
 
     def size(self, *args: Any, **kwargs: Any) -> Any:
-        # The planner refuses every stored size but this one, before anything is read.
+        # The load planner, like trainers' copies of it, refuses every stored size but this one.
         caller = sys._getframe(1)
-        if caller.f_code.co_name == "create_default_local_load_plan":
+        is_planner = not args and {"fqn", "md", "obj"} <= {*caller.f_code.co_varnames}
+        if is_planner and caller.f_locals.get("obj") is self:
             self.check_stored(caller.f_locals["fqn"], caller.f_locals["md"])
             return caller.f_locals["md"].size
         return super().size(*args, **kwargs)
@@ -76,7 +77,7 @@ class StoredTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `torch.save` writes a plain tensor. A process that saves for this one gets the details.
         if protocol <= _LAST_WEIGHTS_ONLY_PROTOCOL:
-            return self.plain().__reduce_ex__(protocol)
+            return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
         return self.of, (self.plain(),), vars(self)
 
     def __setstate__(self, details: dict[str, Any]) -> None:

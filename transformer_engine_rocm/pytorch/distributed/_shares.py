@@ -82,7 +82,7 @@ class Share(StoredTensor):
             raise ValueError(f"{name} was saved without the share of rank {self.place.rank}")
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [ChunkStorageMetadata(at, piece.shape) for at, piece in self._pieces().items()]
 

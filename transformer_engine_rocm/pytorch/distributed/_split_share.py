@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 from ._shares import Share
 
 
-class SplitShare(Share, DTensor):  # type: ignore[misc]
+class SplitShare(Share, DTensor):
     def _held(self) -> tuple[list[int], Tensor]:
         (chunk,) = DTensor.__create_chunk_list__(self)  # type: ignore[no-untyped-call]
         return list(chunk.offsets), self._local_tensor

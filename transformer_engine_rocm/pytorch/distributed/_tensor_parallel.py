@@ -133,7 +133,7 @@ class TensorParallelModule(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self._shardings:
             return
         record = with_share(destination[prefix + KEY], self.tp_size, self._rank())
