@@ -2,17 +2,19 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from judge import FUSED
 
 import transformer_engine_rocm.pytorch as te
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
-from transformer_engine_rocm.huggingface import NAME, _attention  # noqa: E402
+from transformer_engine_rocm.huggingface import NAME, PASSED_THROUGH, _attention  # noqa: E402
 
 SMALL = {
     "vocab_size": 64,
@@ -25,6 +27,7 @@ SMALL = {
 }
 DECODER = SMALL | {"num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
 WINDOWED = DECODER | {"sliding_window": 5}
+VISION = {name: SMALL[name] for name in list(SMALL)[1:-1]} | {"image_size": 16, "patch_size": 8}
 CONFIGS = {
     "llama": DECODER,
     "mistral": WINDOWED,
@@ -34,7 +37,18 @@ CONFIGS = {
     "modernbert": SMALL | {"local_attention": 6, "global_attn_every_n_layers": 2},
     "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4},
     "bloom": {"vocab_size": 64, "hidden_size": 32, "n_layer": 1, "n_head": 4},
+    "doge": DECODER | {"keep_window_size": 4},
+    "llama4_text": DECODER | {"attention_chunk_size": 4, "moe_layers": []},
+    "inkling_text": DECODER | {"moe_intermediate_size": 8, "n_routed_experts": 8},
+    "deepseek_v32": SMALL
+    | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "index_topk": 4}
+    | {"index_n_heads": 16},
+    "gpt2": SMALL | {"add_cross_attention": True},
+    "git": SMALL | {"vision_config": VISION},
+    "minimax": DECODER | {"num_local_experts": 2},
+    "deberta": SMALL,
 }
+ENCODERS = ["bert", "modernbert", "deberta"]
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
 PADDINGS = {
     "none": None,
@@ -50,13 +64,15 @@ POSITIONS = [[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 0], [3, 4, 5, 6, 7, 8, 9, 0, 1, 2
 def models(kind, device):
     """One model's weights under eager attention and under ours."""
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-    auto = {"bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
+    auto = "MaskedLM" if kind in ENCODERS else "Seq2SeqLM" if kind == "t5" else "CausalLM"
     make = getattr(transformers, f"AutoModelFor{auto}").from_config
     options = {"experts_implementation": "eager"} if kind == "gpt_oss" else {}
     eager, ours = (
         make(copy.deepcopy(config), attn_implementation=name, **options).to(device).eval()
         for name in ("eager", NAME)
     )
+    for layer in eager.model.layers if kind == "doge" else ():
+        torch.nn.init.normal_(layer.self_attn.A)  # Or its choice of keys is one long tie.
     ours.load_state_dict(eager.state_dict())
     return eager, ours
 
@@ -119,17 +135,139 @@ def test_packed_by_positions(kind, device):
         assert_same_training_step(eager, ours, inputs)
 
 
-@pytest.mark.parametrize("kind", [*DECODERS, "bert"])
-def test_packed_by_the_flattening_collator(kind, device):
+def flattened(device, sizes=(9, 1, 7), **options):
+    """Texts, and the batch that packs them into one row."""
+    texts = [torch.randint(3, 60, (1, size), device=device) for size in sizes]
+    collate = transformers.DataCollatorWithFlattening(**options)
+    inputs = collate([{"input_ids": text[0]} for text in texts])
+    del inputs["labels"]
+    return texts, {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+def assert_as_if_alone(logits, eager, texts, **inputs):
+    alone = torch.cat([eager(text, **inputs).logits for text in texts], 1)
+    torch.testing.assert_close(logits, alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+@pytest.mark.parametrize(
+    "kind", [*DECODERS, "bert", "modernbert", "llama4_text", "doge", "deepseek_v32", "bloom"]
+)
+def test_packed_by_the_flattening_collator(kind, has_lengths, device):
     eager, ours = models(kind, device)
-    texts = [torch.randint(3, 64, (length,)).tolist() for length in (9, 1, 7)]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    inputs = collate([{"input_ids": text} for text in texts])
-    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    texts, inputs = flattened(device, return_flash_attn_kwargs=has_lengths)
+    with contextlib.nullcontext() if kind == "bloom" else fused(dense=kind[0] == "d"):
+        assert_as_if_alone(ours(**inputs).logits, eager, texts)
+
+
+def test_packed_by_sequence_indices(device):
+    eager, ours = models("bloom", device)
+    texts, inputs = flattened(device, return_position_ids=False, return_seq_idx=True)
+    assert_as_if_alone(ours(**inputs).logits, eager, texts)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
+def test_packed_and_padded(kind, device):
+    eager, ours = models(kind, device)
+    texts, inputs = flattened(device)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    sides = (2, 3), (5, 0)
+    rows = {n: torch.cat([F.pad(x, side) for side in sides]) for n, x in inputs.items()}
+    logits = ours(**rows).logits[rows["attention_mask"].bool()]
+    assert_as_if_alone(logits[None], eager, texts * 2)
+
+
+def test_packed_under_a_mask_of_the_users_own_or_with_a_static_cache(device):
+    eager, ours = models("llama", device)
+    texts, inputs = flattened(device, return_flash_attn_kwargs=True)
+    causal = torch.ones(1, 1, 17, 17, dtype=torch.bool, device=device).tril()
+    for more in ({"attention_mask": causal}, {"cache": transformers.StaticCache(ours.config, 20)}):
+        assert_as_if_alone(ours(**inputs, **more).logits, eager, texts)
+
+
+def test_positions_that_are_no_packing(device):
+    eager, ours = models("llama", device)
+    ids = batch("none", device)["input_ids"]
+    skipping = torch.arange(12, device=device)[None] * 3
+    assert_same_training_step(eager, ours, {"input_ids": ids, "position_ids": skipping})
+    tree = {"position_ids": skipping % 5, "attention_mask": torch.zeros(3, 1, 12, 12).to(device)}
+    assert_same_training_step(eager, ours, {"input_ids": ids} | tree)
+
+
+def test_packed_with_a_position_bias(device):
+    eager, ours = models("inkling_text", device)
+    _, inputs = flattened(device, return_flash_attn_kwargs=True)
+    with fused(dense=True):
+        assert_same_training_step(eager, ours, inputs | {"use_cache": False})
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v32"])
+def test_recomputation_keeps_documents_apart(kind, device):
+    _, model = models(kind, device)
+    _, inputs = flattened(device)
+    gradients = []
+    for switch in (model.activation_checkpointing_disable, model.activation_checkpointing_enable):
+        switch()
+        loss = model.train()(**inputs).logits.square().mean()
+        gradients.append(torch.autograd.grad(loss, model.get_input_embeddings().weight))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("sizes", [(4, 1), (6, 9)])  # A picture has five rows too.
+def test_the_texts_lengths_never_cut_a_picture(sizes, device):
+    config = transformers.LlavaConfig(
+        text_config=DECODER | {"model_type": "llama"},
+        vision_config=VISION | {"model_type": "clip_vision_model"},
+        image_token_index=63,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).to(device).eval()
+    _, inputs = flattened(device, sizes, return_flash_attn_kwargs=True)
+    inputs["input_ids"][0, :4] = 63
+    inputs["pixel_values"] = torch.randn(1, 3, 16, 16, device=device)
+    expected = model(**inputs, use_cache=False).logits
+    model.set_attn_implementation(NAME)
     with fused():
-        logits = ours(**inputs).logits
-    alone = [eager(torch.tensor([text], device=device)).logits for text in texts]
-    torch.testing.assert_close(logits, torch.cat(alone, 1), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [5, 17])
+def test_every_document_sees_the_whole_of_an_encoders_states(rows, device):
+    eager, ours = models("gpt2", device)
+    texts, inputs = flattened(device, return_flash_attn_kwargs=True)
+    states = {"encoder_hidden_states": torch.randn(1, rows, 32, device=device)}
+    for more in ({}, {"encoder_attention_mask": torch.ones(1, rows, device=device)}):
+        assert_as_if_alone(ours(**inputs, **states, **more).logits, eager, texts, **states)
+
+
+@pytest.mark.parametrize("kind", ["t5", "deberta", "minimax", "git", "llama"])
+def test_documents_that_would_mix_are_refused(kind):
+    _, model = models(kind, "cpu")
+    texts, inputs = flattened("cpu")
+    if kind == "git":
+        inputs["pixel_values"] = torch.randn(1, 3, 16, 16)
+    elif kind == "llama":
+        inputs["cache"] = model(texts[0]).cache
+    with pytest.raises(ValueError, match="already holds" if kind == "llama" else "Pad the batch"):
+        model(**inputs)
+
+
+def test_other_implementations_run_as_before():
+    eager, _ = models("llama", "cpu")
+    _, inputs = flattened("cpu")
+    whole = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    assert torch.equal(eager(**inputs).logits, eager(**whole).logits)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_packed_under_torch_compile(has_lengths, device):
+    torch.compiler.reset()
+    eager, ours = models("llama", device)
+    texts, inputs = flattened(device, return_flash_attn_kwargs=has_lengths)
+    ours.compile(fullgraph=True, backend="eager")
+    assert_as_if_alone(ours(**inputs).logits, eager, texts)
+    if device == "cpu" and not has_lengths:
+        with pytest.raises(RuntimeError, match="Pass cu_seq_lens_q"):
+            ours(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]))
 
 
 def assert_same_generation(eager, ours, inputs, tolerance=1e-4, **options):
@@ -192,15 +330,68 @@ def test_a_pattern_that_is_no_window_stays_exact(device):
     torch.testing.assert_close(*map(overlaid, models("llama", device)), atol=0, rtol=0)
 
 
-def test_a_model_with_attention_of_its_own_keeps_its_mask(device):
+@pytest.mark.parametrize("kind", ["bloom", "git"])
+def test_a_model_with_attention_of_its_own_keeps_its_mask(kind, device):
     inputs = batch("left", device)
-    assert_same_training_step(*models("bloom", device), inputs)
+    assert_same_training_step(*models(kind, device), inputs)
 
 
-def test_chosen_blocks_are_refused_and_not_ignored():
-    x, blocks = torch.randn(1, 2, 8, 16), torch.zeros(1, 2, 8, 1, dtype=torch.long)
-    with pytest.raises(NotImplementedError, match="block_indices"):
-        _attention.attention_forward(torch.nn.Module(), x, x, x, None, block_indices=blocks)
+@pytest.mark.parametrize(
+    ("kind", "config", "shape"),
+    [
+        ("sam_vision_model", {"mlp_dim": 32, "image_size": 32, "patch_size": 8}, (2, 3, 32, 32)),
+        ("nemotron_asr_streaming_encoder", {"subsampling_conv_channels": 8}, (2, 160, 80)),
+    ],
+)
+def test_encoders_of_pictures_and_sound(kind, config, shape, device):
+    sizes = {name: SMALL[name] for name in list(SMALL)[1:-1]}
+    inputs = [torch.randn(shape, device=device)]
+    if "nemotron" in kind:  # It takes any mask for a boolean one.
+        config = config | {"num_mel_bins": 80}
+        inputs.append(torch.arange(160, device=device) < torch.tensor([[160], [90]]).to(device))
+    states = []
+    for name in ("sdpa", NAME):
+        torch.manual_seed(0)
+        each = transformers.AutoConfig.for_model(kind, **sizes | config)
+        model = transformers.AutoModel.from_config(each, attn_implementation=name)
+        states.append(model.to(device).eval()(*inputs).last_hidden_state)
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
+
+
+def causal_layer():
+    layer = torch.nn.Module()
+    layer.is_causal = True
+    return layer
+
+
+def test_chosen_keys_are_the_only_ones_seen(device):
+    x = torch.randn(1, 2, 4, 16, device=device)
+    indices = torch.tensor([[[0, 3], [1, -1], [0, 2], [1, 2]]], device=device)
+    is_seen = torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 1, 0]]).to(device)
+    out, _ = _attention.attention_forward(causal_layer(), x, x, x, None, indices=indices)
+    expected = F.scaled_dot_product_attention(x, x, x, is_seen.bool())
+    torch.testing.assert_close(out.transpose(1, 2), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["block_indices", "sinks", "a_future_feature"])
+def test_an_unknown_keyword_is_refused_and_not_ignored(name):
+    x = torch.randn(1, 2, 8, 16)
+    attend = functools.partial(_attention.attention_forward, causal_layer(), x, x, x, None)
+    with pytest.raises(NotImplementedError, match=name):
+        attend(**{name: x})
+    assert torch.equal(attend(**{name: None}, labels=x)[0], attend()[0])
+
+
+def test_a_keyword_can_be_let_through():
+    eager, ours = models("llama", "cpu")
+    inputs = batch("none", "cpu") | {"reward": torch.ones(3)}
+    with pytest.raises(NotImplementedError, match="PASSED_THROUGH"):
+        ours(**inputs)
+    PASSED_THROUGH.add("reward")
+    try:
+        assert_same_training_step(eager, ours, inputs)
+    finally:
+        PASSED_THROUGH.remove("reward")
 
 
 def test_dropout_and_checkpointing(device):

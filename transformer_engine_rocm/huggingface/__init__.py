@@ -18,11 +18,12 @@ if _version is None or tuple(map(int, _version.split(".")[:2])) < _OLDEST:
 from transformers import AttentionInterface, AttentionMaskInterface  # noqa: E402
 
 from ._attention import attention_forward  # noqa: E402
+from ._keywords import PASSED_THROUGH  # noqa: E402
 from ._mask import make_mask  # noqa: E402
+from ._models import NAME, adapt_all  # noqa: E402
 
-__all__ = ["NAME"]
-
-NAME = "transformer_engine_rocm"
+__all__ = ["NAME", "PASSED_THROUGH"]
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, make_mask)
+adapt_all()

@@ -1,11 +1,13 @@
 """A pattern and a padding mask, as the arguments of `attention` that reach the fastest kernels."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._documents import lengths_of
 from ._pattern import Pattern
 
 
@@ -39,24 +41,32 @@ def band(pattern: Pattern, *, padding: bool, bottom_right: bool) -> dict[str, An
     }
 
 
-def packed(pattern: Pattern, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, **more: Any) -> Layout:
+def packed(pattern: Pattern, lengths: tuple[Any, ...]) -> Layout:
+    """`lengths` are the cumulative ones of the queries and the keys, then the longest of each."""
     return Layout(
         {
             **band(pattern, padding=True, bottom_right=True),
             "qkv_format": "thd",
-            "cu_seqlens_q": cu_seqlens_q.int(),
-            "cu_seqlens_kv": cu_seqlens_kv.int(),
-            **more,
+            "cu_seqlens_q": lengths[0].int(),
+            "cu_seqlens_kv": lengths[1].int(),
+            "max_seqlen_q": lengths[2],
+            "max_seqlen_kv": lengths[3],
         }
     )
 
 
 def by_segments(pattern: Pattern, segments: Tensor) -> Layout:
     """One sequence for each packed segment."""
-    is_first = F.pad(segments.diff(dim=1) != 0, (1, 0), value=True)
-    starts = F.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    longest = int(starts.diff().max())
-    return packed(pattern, starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest)
+    starts, longest = lengths_of(segments)
+    return packed(pattern, (starts, starts, longest, longest))
+
+
+def by_pairs(hidden: list[Tensor]) -> Layout:
+    """Hides the pairs at which any of the tensors is True."""
+    if not hidden:
+        return Layout({"attn_mask_type": "no_mask"})
+    mask = functools.reduce(torch.logical_or, hidden)
+    return Layout({"attn_mask_type": "arbitrary", "attention_mask": mask})
 
 
 def by_masks(pattern: Pattern, extent: Extent, is_token: Tensor | None) -> Layout | None:

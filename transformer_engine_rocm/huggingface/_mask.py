@@ -9,10 +9,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from ..pytorch.attention._tracing import run_at_trace_time
+from ..pytorch.attention._tracing import is_transformed, run_at_trace_time
 from . import _layout
+from ._documents import OTHER_ROWS, Documents, refuse, running
 from ._layout import Extent, Layout
 from ._pattern import MaskFunction, Pattern, plain_pattern, read_pattern
+
+# Other models that read a mask take the additive one, as a tensor or not.
+_TENSOR_MASKS: dict[str | None, Callable[..., Any]] = {
+    "deepseek_v4": masking_utils.eager_mask,  # Adds its compressed keys only to a real tensor.
+    "nemotron_asr_streaming_encoder": masking_utils.sdpa_mask,  # Takes any mask for a boolean one.
+}
 
 
 class CompactMask:
@@ -43,12 +50,8 @@ class CompactMask:
         self.shape = torch.Size((extent.batch, 1, extent.queries, extent.keys))
 
     def dense(self) -> Tensor:
-        (left, right, segments), (_, queries, keys, shift, device) = self.pattern, self.extent
-        diagonal = torch.arange(queries, device=device)[:, None] + shift
-        ahead = torch.arange(keys, device=device) - diagonal
-        hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
-        if segments is not None:
-            hidden = hidden | (segments[:, None, :, None] != segments[:, None, None, :])
+        _, queries, keys, shift, device = self.extent
+        hidden = self.pattern.hides(queries, keys, shift, device)
         if self.is_token is not None:
             hidden = hidden | ~self.is_token[:, None, None]
         mask = torch.zeros(self.shape, dtype=self.dtype, device=device)
@@ -102,14 +105,31 @@ def make_mask(
         is_token = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
         is_token = F.pad(is_token, (0, kv_length - is_token.shape[1])).expand(batch_size, -1)
 
+    config = options.get("config")
+    segments = lengths = None
+    if (documents := running.documents) is not None and _is_for_text(documents, extent, options):
+        assert documents.segments is not None
+        segments, lengths = documents.segments.to(device).expand(batch_size, -1), documents.lengths
+        chunk = options.get("local_size")
+        is_chunked = chunk is not None and chunk == getattr(config, "attention_chunk_size", None)
+        if is_chunked and not options.get("use_vmap"):
+            segments, lengths = _cut_into_chunks(segments, is_token, chunk), None
+            mask_function = masking_utils.causal_mask_function
+        segments = F.pad(segments, (0, kv_length - q_length), value=-1)  # A static cache is longer.
+
     mask = None
-    if (pattern := plain_pattern(mask_function)) is not None:
-        mask = _compact(pattern, extent, is_token, dtype)
-    elif not torch.compiler.is_compiling() or _may_break_graph():
-        mask = _compact_from_closure(mask_function, extent, is_token, dtype)
+    make_tensor = _TENSOR_MASKS.get(getattr(config, "model_type", None))
+    if make_tensor is None:
+        if (pattern := plain_pattern(mask_function)) is not None and (lengths or segments is None):
+            mask = _compact(pattern._replace(segments=segments), extent, is_token, dtype, lengths)
+        elif not torch.compiler.is_compiling() or _may_break_graph():
+            mask = _compact_from_closure(mask_function, extent, is_token, dtype, segments, lengths)
     if mask is not None:
         return mask
-    dense: Tensor = masking_utils.eager_mask(
+    if segments is not None:
+        within_documents = masking_utils.packed_sequence_mask_function(segments)
+        mask_function = masking_utils.and_masks(mask_function, within_documents)
+    dense: Tensor = (make_tensor or masking_utils.eager_mask)(
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,
@@ -119,9 +139,36 @@ def make_mask(
         attention_mask=attention_mask,
         dtype=dtype,
         device=device,
-        **options | {"allow_is_bidirectional_skip": False},
+        **options | {"allow_is_bidirectional_skip": False, "allow_is_causal_skip": False},
     )
     return dense
+
+
+def _is_for_text(documents: Documents, extent: Extent, options: dict[str, Any]) -> bool:
+    """Whether the mask is that of the packed text's self-attention."""
+    if documents.segments is None:
+        return False
+    if "allow_is_bidirectional_skip" not in options:  # It is causal.
+        if extent.queries != documents.rows:
+            refuse(documents, OTHER_ROWS)
+            return False
+    elif not extent.queries == extent.keys == documents.rows or (
+        # An encoder may have as many rows as the text. Models make the text's own mask first.
+        documents.has_cross_attention and running.has_masked
+    ):
+        return False
+    running.has_masked = True
+    return True
+
+
+def _cut_into_chunks(segments: Tensor, is_token: Tensor | None, chunk: int) -> Tensor:
+    """Chunked attention counts from each document's first token."""
+    row = torch.arange(segments.shape[1], device=segments.device)
+    is_first = F.pad(segments.diff(dim=1) != 0, (1, 0), value=True)
+    if is_token is not None:
+        is_first = is_first | (is_token[:, : len(row)].cumsum(1) == 1) & is_token[:, : len(row)]
+    position = row - torch.where(is_first, row, 0).cummax(1).values
+    return (position % chunk == 0).cumsum(1)
 
 
 @run_at_trace_time
@@ -137,32 +184,50 @@ def _may_break_graph() -> bool:
 # Dynamo cannot look into a closure.
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _compact_from_closure(
-    function: MaskFunction, extent: Extent, is_token: Tensor | None, dtype: torch.dtype
+    function: MaskFunction,
+    extent: Extent,
+    is_token: Tensor | None,
+    dtype: torch.dtype,
+    segments: Tensor | None,
+    lengths: tuple[Any, ...] | None,
 ) -> CompactMask | None:
     pattern = read_pattern(function)
-    return None if pattern is None else _compact(pattern, extent, is_token, dtype)
+    if pattern is None:
+        return None
+    if segments is not None:
+        pattern = pattern._replace(segments=segments)
+    return _compact(pattern, extent, is_token, dtype, lengths)
 
 
 def _compact(
-    pattern: Pattern, extent: Extent, is_token: Tensor | None, dtype: torch.dtype
+    pattern: Pattern,
+    extent: Extent,
+    is_token: Tensor | None,
+    dtype: torch.dtype,
+    lengths: tuple[Any, ...] | None,
 ) -> CompactMask | None:
+    """`lengths` describe the pattern's segments, and save reading those."""
     batch, queries, keys, shift, _ = extent
     may_read = not (
         torch.compiler.is_compiling()
+        or is_transformed()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call, unused-ignore]
+        # A static cache's steps are compiled, and must all get one kind of layout.
+        or isinstance(shift, Tensor)
     )
-    if (segments := pattern.segments) is not None:
-        is_square = not isinstance(shift, Tensor) and shift == 0 and queries == keys
-        if not (may_read and is_square and is_token is None and segments.shape == (batch, keys)):
-            return None
-        return CompactMask(
-            pattern, extent, None, dtype, _layout.by_segments(pattern, segments), None
-        )
-
-    # A static cache's steps are compiled, and must all get one kind of layout.
-    may_read = may_read and not isinstance(shift, Tensor)
     if is_token is not None and may_read and is_token.all():
         is_token = None
+    if (segments := pattern.segments) is not None:
+        is_square = not isinstance(shift, Tensor) and shift == 0 and queries == keys
+        if not (is_square and is_token is None and segments.shape == (batch, keys)):
+            return None
+        if lengths is None and not may_read:
+            return None
+        layout = (
+            _layout.packed(pattern, lengths) if lengths else _layout.by_segments(pattern, segments)
+        )
+        return CompactMask(pattern, extent, None, dtype, layout, None)
+
     masked = _layout.by_masks(pattern, extent, is_token)
     if masked is None:
         return None

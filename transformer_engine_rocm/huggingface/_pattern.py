@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
 
@@ -15,7 +16,20 @@ class Pattern(NamedTuple):
 
     left: int = -1  # -1 is no bound.
     right: int = -1
-    segments: Tensor | None = None  # [b, s]: rises by one where a packed sequence starts
+    segments: Tensor | None = None  # [b, s]: rises where a packed sequence starts
+
+    def hides(self, queries: int, keys: int, shift: int | Tensor, device: Any) -> Tensor:
+        """True at the hidden pairs. `shift` is the first query's place among the keys."""
+        left, right, segments = self
+        diagonal = torch.arange(queries, device=device)[:, None] + shift
+        ahead = torch.arange(keys, device=device) - diagonal
+        hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
+        return hidden if segments is None else hidden | across(segments, segments)
+
+
+def across(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """[b, 1, queries, keys]: True where the segments differ."""
+    return of_queries[:, None, :, None] != of_keys[:, None, None, :]
 
 
 def plain_pattern(function: MaskFunction) -> Pattern | None:
