@@ -8,7 +8,7 @@ from torch import Tensor
 from ..pytorch.attention._functional import attention
 from ..pytorch.attention._tracing import warn
 from . import _keywords, _layout
-from ._documents import KEYWORD, Documents, given_lengths, refuse, running, segments_of
+from ._documents import KEYWORD, Documents, given_lengths, refuse, segments_of, thread
 from ._layout import Layout
 from ._mask import CompactMask
 from ._pattern import Pattern, across
@@ -106,7 +106,7 @@ def _packing(
         lengths = given_lengths(options)
         if mask is None and lengths is None and _is_causal(module, options):
             # Taking the running model's would not do: a recomputation runs after it has returned.
-            missed = running.documents
+            missed = thread.running.documents
             if missed is not None and missed.rows == q.shape[1]:
                 refuse(missed, "the model gives its attention neither a mask nor its keywords")
         return lengths, None

@@ -29,14 +29,20 @@ class Documents(NamedTuple):
     has_other_streams: bool  # Pictures, sound or an encoder's states
 
 
-class _Running(threading.local):
+class _Running:
     """Masks are made during a model's forward, but get none of its keywords."""
 
-    documents: Documents | None = None
-    has_masked = False
+    def __init__(self) -> None:
+        self.documents: Documents | None = None
+        self.has_masked = False
 
 
-running = _Running()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running = _Running()  # An ordinary object, whose changes Dynamo tracks.
+
+
+thread = _Thread()
 
 
 def may_read(tensor: Tensor) -> bool:
@@ -53,6 +59,7 @@ def find(arguments: dict[str, Any], outer: Documents | None) -> Documents | None
     if (shape := text_shape(arguments)) is None:
         return None if lengths is None else Documents(None, None, lengths, False, True)
     batch, rows = shape
+    segments: Tensor | None
     if outer is not None and outer.segments is not None and outer.segments.shape == shape:
         segments, lengths = outer.segments, outer.lengths
     elif lengths is not None:

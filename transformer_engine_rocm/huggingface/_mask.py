@@ -11,7 +11,7 @@ from transformers import masking_utils
 
 from ..pytorch.attention._tracing import is_transformed, run_at_trace_time
 from . import _layout
-from ._documents import OTHER_ROWS, Documents, refuse, running
+from ._documents import OTHER_ROWS, Documents, refuse, thread
 from ._layout import Extent, Layout
 from ._pattern import MaskFunction, Pattern, plain_pattern, read_pattern
 
@@ -107,11 +107,13 @@ def make_mask(
 
     config = options.get("config")
     segments = lengths = None
-    if (documents := running.documents) is not None and _is_for_text(documents, extent, options):
+    if (documents := thread.running.documents) is not None and _is_for_text(
+        documents, extent, options
+    ):
         assert documents.segments is not None
         segments, lengths = documents.segments.to(device).expand(batch_size, -1), documents.lengths
-        chunk = options.get("local_size")
-        is_chunked = chunk is not None and chunk == getattr(config, "attention_chunk_size", None)
+        chunk = options.get("local_size") or 0
+        is_chunked = chunk > 0 and chunk == getattr(config, "attention_chunk_size", None)
         if is_chunked and not options.get("use_vmap"):
             segments, lengths = _cut_into_chunks(segments, is_token, chunk), None
             mask_function = masking_utils.causal_mask_function
@@ -154,10 +156,10 @@ def _is_for_text(documents: Documents, extent: Extent, options: dict[str, Any]) 
             return False
     elif not extent.queries == extent.keys == documents.rows or (
         # An encoder may have as many rows as the text. Models make the text's own mask first.
-        documents.has_cross_attention and running.has_masked
+        documents.has_cross_attention and thread.running.has_masked
     ):
         return False
-    running.has_masked = True
+    thread.running.has_masked = True
     return True
 
 

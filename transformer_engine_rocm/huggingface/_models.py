@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ..pytorch.attention._tracing import run_at_trace_time
 from . import _documents, _keywords
-from ._documents import KEYWORD, LENGTHS, Documents, running
+from ._documents import KEYWORD, LENGTHS, Documents, thread
 
 NAME = "transformer_engine_rocm"
 # Their recurrent layers or patches take no notice of packing.
@@ -33,11 +33,13 @@ def adapt_all() -> None:
         _adapt(cls)
 
     PreTrainedModel.__init_subclass__ = classmethod(prepare_and_adapt)  # type: ignore[assignment, method-assign, unused-ignore]
-    classes: list[type] = [PreTrainedModel]
-    for each in classes:
-        classes += [child for child in each.__subclasses__() if child not in classes]
-    for each in classes[1:]:
-        _adapt(each)
+    for model_class in _descendants(PreTrainedModel):
+        _adapt(model_class)
+
+
+def _descendants(base: type) -> set[type]:
+    children: list[type] = base.__subclasses__()
+    return set(children).union(*map(_descendants, children))
 
 
 def _adapt(model_class: type) -> None:
@@ -64,7 +66,7 @@ def _with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
             # A tower, whose pictures or sound the text's lengths would cut.
             of_text = (KEYWORD, "seq_idx", *LENGTHS)
             kwargs = {name: value for name, value in kwargs.items() if name not in of_text}
-        documents, outer = None, running.documents
+        documents, outer = None, thread.running.documents
         if takes_text and _uses_us(self.config):
             arguments = {**dict(zip(names, args, strict=False)), **kwargs}
             if takes_pairs and arguments.get("input_ids") is not None:
@@ -80,12 +82,12 @@ def _with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
 
         if documents is None and outer is None:
             return forward(self, *args, **kwargs)
-        has_masked = running.has_masked
-        running.documents, running.has_masked = documents, False
+        has_masked = thread.running.has_masked
+        thread.running.documents, thread.running.has_masked = documents, False
         try:
             return forward(self, *args, **kwargs)
         finally:
-            running.documents, running.has_masked = outer, has_masked
+            thread.running.documents, thread.running.has_masked = outer, has_masked
 
     return forward_with_documents
 
