@@ -130,6 +130,6 @@ constexpr bool takes_two_sweeps(int head_dim_qk, int head_dim_v) {
 }
 
 // The size of StatisticsOf in parts/statistics.cuh.
-constexpr int statistics_floats(int queries) { return 4 * queries + queries / 4 + 4; }
+constexpr int statistics_floats(int queries) { return 4 * queries + 4; }
 
 }  // namespace te_rocm::hopper

@@ -99,7 +99,7 @@ class Consumer {
   }
 
   __device__ void read_record() {
-    is_large_ = record().rarities.is_large;
+    is_large_ = record().is_large;
     if constexpr (kOfKeys) start_ = record().start;
     units_ = record().units;
     lse_ = OfQueries(record().lse);

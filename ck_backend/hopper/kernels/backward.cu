@@ -74,7 +74,7 @@ class Consumer {
   struct Preloaded {
     float lse[kStreamedRows / 4];
     float slope;
-    Rarities rarities;
+    bool is_large;
   };
 
   __device__ const Work& work() const { return shared_.work[tile_]; }
@@ -151,6 +151,7 @@ class Consumer {
     const uint32_t whole = kFeatures & kDropout ? find_whole(weights) : 0;
     packed_weights.round_from(weights);
     if constexpr (kStartsValuesEarly) start_value_gradient(packed_weights);
+    const bool has_copy = !(kFeatures & kDropout) && statistics().has_copy;
     if constexpr (kIsCramped) {
       if constexpr (kStartsFromDelta) load_delta(d_weights);
       start_weight_gradient(d_weights);
@@ -160,8 +161,8 @@ class Consumer {
     } else {
       finish<kStartsValuesEarly>(d_weights);
     }
-    if (!(kFeatures & kDropout) && preloaded.rarities.has_copy)
-      mend_copies(d_weights, packed_weights);
+    // A weight of 1 changes nothing, so this goes where it costs fewer registers.
+    if (!kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
     d_weights.for_each([&](float& d_weight, int half, int column) {
       float& weight = weights.at(half, column);
       if constexpr (!kKeepsExactWeights) weight = packed_weights.at(half, column);
@@ -175,6 +176,8 @@ class Consumer {
       packed_weights.round_from(weights);
       packed_weights.pin();
       mend_whole(d_weights, whole);
+    } else if (kKeepsExactWeights && has_copy) {
+      mend_copies(d_weights, packed_weights);
     }
     d_scores.round_from(d_weights);
     if (kHasBias && p_.bias.gradient_sums) {
@@ -188,7 +191,7 @@ class Consumer {
     Preloaded preloaded;
     if constexpr (kFeatures & kAlibi) preloaded.slope = alibi_slope(p_, batch_, at.head);
     shared_.q().wait(step_);
-    preloaded.rarities = statistics().rarities;
+    preloaded.is_large = statistics().is_large;
 #pragma unroll
     for (int i = 0; i < kPreloadsLse * kStreamedRows / 4; ++i)
       preloaded.lse[i] = statistics().lse[fragment_first_column() + i / 2 * 8 + i % 2];
@@ -217,7 +220,7 @@ class Consumer {
       apply_alibi(p_, scores, preloaded.slope, first_key_ - diagonal_ - at.start);
     visibility_.apply(scores, work(), consumer_, at.start);
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
-    if (preloaded.rarities.is_large) {
+    if (preloaded.is_large) {
       const float* const large_lse = statistics().large_lse + fragment_first_column();
       scores.for_each([&](float& score, int half, int column) {
         visit(score, 1, half, column);
@@ -255,16 +258,15 @@ class Consumer {
     if (!__any_sync(kWholeWarp, whole)) return;
     d_scores.for_each([&](float& d_score, int half, int column) {
       if (Scores::has_bit(whole, half, column))
-        d_score = statistics().d_lse[fragment_first_column() + column];
+        d_score = statistics().whole_d_score[fragment_first_column() + column];
     });
   }
 
   // The same without dropout, where the statistics can tell which rows to look at.
-  __device__ void mend_copies(Scores& d_weights, const PackedScores& weights) const {
-    d_weights.for_each([&](float& d_weight, int half, int column) {
-      const int query = fragment_first_column() + column;
-      if (weights.at(half, column) >= 1 && statistics().is_copy[query])
-        d_weight = statistics().d_lse[query];
+  __device__ void mend_copies(Scores& d_scores, const PackedScores& weights) const {
+    d_scores.for_each([&](float& d_score, int half, int column) {
+      const float whole = statistics().whole_d_score[fragment_first_column() + column];
+      if (weights.is_one(half, column) && !isnan(whole)) d_score = whole;
     });
   }
 
