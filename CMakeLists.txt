@@ -10,6 +10,7 @@ option(NVTE_BUILD_PYTHON "Build the Python module" OFF)
 set(NVTE_GPU_ARCHS native CACHE STRING "GPU architectures to compile images for, native or none")
 set(NVTE_SANITIZE "" CACHE STRING "address builds with AddressSanitizer and UBSan")
 
+include(build_tools/gpu_archs.cmake)
 if(NVTE_SANITIZE AND NOT NVTE_SANITIZE STREQUAL address)
   message(FATAL_ERROR "NVTE_SANITIZE is '${NVTE_SANITIZE}'; expected address, or nothing")
 endif()
@@ -19,7 +20,6 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-include(build_tools/gpu_archs.cmake)
 nvte_resolve_gpu_archs(NVTE_GPU_ARCHS "${NVTE_GPU_ARCHS}")
 message(STATUS "GPU architectures: ${NVTE_GPU_ARCHS}")
 

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 IMAGE_ARCHS ?= sm_90 sm_80 gfx942 gfx950
 ASAN_TESTS ?= tests/cpp tests/cpu
-HOPPER_TESTS ?= tests/emulator/hopper tests/hopper tests/fp8 tests/generation
+HOPPER_TESTS ?= tests/emulator/hopper tests/hopper tests/fp8 tests/generation tests/attention
 
 # With the AMD toolchain, the tests get the images that the emulated GPUs run.
 TEST_ARCHS := native,gfx942,gfx950
@@ -17,7 +17,7 @@ IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
 	--numprocesses auto --maxprocesses 8 --dist loadgroup
 
-NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml build_tools/gpu_archs.cmake \
+NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml $(wildcard build_tools/*.cmake) \
 	$(sort $(shell find aotriton ck_backend common -type f -not -path '*/__pycache__/*'))
 CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip' -o -name '*.cu' -o -name '*.cuh')

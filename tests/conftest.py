@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("judge")
 
 import emulation  # noqa: E402
 from judge import EMULATED_GPU, Target  # noqa: E402
+from judge.gpus import HOPPER, TRITON, serving  # noqa: E402
 
 from transformer_engine_rocm._commands.build_aotriton import INSTALLED_PLUGIN  # noqa: E402
 
@@ -127,6 +128,29 @@ def fused_target(request):
 @pytest.fixture(params=_parameters(FUSED_TARGETS + PYTORCH_TARGETS))
 def target(request):
     return request.param.or_skip()
+
+
+def _on_gpu(backend, gpu):
+    if backend == "ck-v3" and torch.version.hip:
+        pytest.skip("needs a Hopper GPU")
+    with serving(gpu) as device:
+        yield Target(backend, device).or_skip()
+
+
+@pytest.fixture(params=TRITON)
+def triton_target(request):
+    """Our Triton images, on the GPU or on an emulated one."""
+    yield from _on_gpu(*request.param)
+
+
+@pytest.fixture(params=HOPPER)
+def hopper_target(request):
+    yield from _on_gpu(*request.param)
+
+
+@pytest.fixture(params=TRITON + HOPPER)
+def gpu_target(request):
+    yield from _on_gpu(*request.param)
 
 
 @pytest.fixture(params=["gfx942", "gfx950"])

@@ -11,6 +11,7 @@ import sys
 import warnings
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from judge import Case, assert_accurate, assert_ran, assert_result, formula, make_inputs, run
@@ -125,11 +126,34 @@ def test_call_arguments_override_the_constructors():
         assert torch.equal(module(q, X, X, **options), te.attention(q, X, X, **options).flatten(2))
 
 
-def test_padding_mask_wins_over_lengths():
-    mask = torch.arange(6).expand(2, 1, 1, 6) < 2
-    lengths = torch.tensor([0, 1, 2], dtype=torch.int32)
+@pytest.mark.parametrize(
+    ("hidden", "length", "tokens"),
+    [
+        ([], 4, [0, 1, 2, 3]),
+        ([1], 4, [0, 2, 3]),
+        ([4, 5], 6, [0, 1, 2, 3]),
+        ([0, 1], 4, [2, 3, 4, 5]),
+    ],
+    ids=["lengths alone", "both", "mask alone", "lengths that count the mask's tokens"],
+)
+def test_a_padding_mask_and_lengths_both_apply(hidden, length, tokens):
+    mask = torch.zeros(2, 1, 1, 6, dtype=torch.bool)
+    mask[..., hidden] = True
+    lengths = torch.tensor([0, length, 2 * length], dtype=torch.int32)
     out = te.attention(X, X, X, mask, attn_mask_type="causal,padding", cu_seqlens_q=lengths)
-    torch.testing.assert_close(out[2:], te.attention(X[2:], X[2:], X[2:]))
+    expected = torch.zeros_like(out)
+    expected[tokens] = te.attention(X[tokens], X[tokens], X[tokens])
+    torch.testing.assert_close(out, expected)
+    with pytest.raises(ValueError, match="cu_seqlens_q must rise"):
+        te.attention(X, X, X, mask, attn_mask_type="padding", cu_seqlens_q=-lengths)
+
+
+def test_numpy_numbers_compile():
+    torch.compiler.reset()
+    numbers = {"attention_dropout": 0.1, "softcap": 2.0, "softmax_scale": 0.5}
+    module = te.DotProductAttention(4, 8, **{n: numpy.float64(v) for n, v in numbers.items()})
+    out = torch.compile(module.eval(), fullgraph=True, backend="eager")(X, X, X)
+    assert torch.equal(out, te.DotProductAttention(4, 8, **numbers).eval()(X, X, X))
 
 
 def test_cross_attention_never_shares_one_padding_mask():

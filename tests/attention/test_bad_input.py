@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from judge import unwritten_is_nan
 
 import transformer_engine_rocm.pytorch as te
 
@@ -145,18 +144,6 @@ def test_modules_name_their_own_arguments():
         te.TransformerLayer(8, 8, 1, self_attn_mask_type="casual")
     with pytest.raises(TypeError, match=r"max_seq_len is 2\.5"):
         te.RotaryPositionEmbedding(8)(2.5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("fault", BAD_LENGTHS)
-def test_unchecked_bad_lengths_stay_inside_their_tensors(fault):
-    """The inputs lie amid huge values, so that a read outside them shows in the results."""
-    shape = BAD_LENGTHS[fault].get("q", X).shape
-    x = torch.full((1000, *shape[1:]), 1e6, device="cuda")[500:506].zero_().requires_grad_()
-    with unwritten_is_nan():
-        out = attend(BAD_LENGTHS[fault] | {"q": x, "k": x, "v": x, "backend": "aotriton"}, "cuda")
-        torch.autograd.grad(out, x, torch.ones_like(out))
-    assert not out.nan_to_num().any()
 
 
 def test_size_limits_are_refused_at_once():

@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 from judge import Case, assert_ran, assert_result, make_inputs, run
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
@@ -176,26 +175,14 @@ def test_unfused_has_a_second_derivative():
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
 
 
-def test_forward_mode_tangents_are_refused_not_dropped():
-    x = torch.randn(8, 1, 2, 16)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        te.attention(forward_ad.make_dual(x, x), x, x)
-
-
-def test_torch_func_derivatives_need_the_unfused_backend():
-    x = torch.randn(8, 1, 2, 16, requires_grad=True)
-
-    def loss(x, backend=None):
-        return te.attention(x, x, x, backend=backend).square().sum()
-
-    (gradient,) = torch.autograd.grad(loss(x), x)
-    unfused = functools.partial(loss, backend="unfused")
-    close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-    close(torch.func.grad(unfused)(x), gradient)
-    close(torch.func.jvp(unfused, (x,), (x,))[1], (gradient * x).sum())
-    for derivative in (torch.func.grad(loss), lambda x: torch.func.jvp(loss, (x,), (x,))):
-        with pytest.raises(NotImplementedError, match="backend='unfused'"):
-            derivative(x)
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks"])
+def test_a_saved_tensor_that_was_converted_is_refused(name):
+    case = Case(torch.float32, queries=8, bias_type="post_scale_bias", softmax_type="learnable")
+    inputs = make_inputs(case, "cpu")
+    out = te.attention(**inputs.arguments())
+    inputs.tensors[name].data = inputs.tensors[name].data.bfloat16()  # As Module.to does.
+    with pytest.raises(RuntimeError, match="bfloat16 on cpu; expected the forward's"):
+        out.sum().backward()
 
 
 # Prints the peak memory so far, after a deterministic packed call of each length.
@@ -245,11 +232,13 @@ def test_a_negated_view_is_read_with_its_sign(device, name):
     torch.testing.assert_close(*results)
 
 
-def test_a_negated_view_as_a_bias_is_refused(device):
-    x = torch.randn(20, 2, 1, 64, device=device)
-    bias = torch._neg_view(torch.randn(1, 1, 20, 20, device=device))
-    with pytest.raises(ValueError, match="bias is a negated view"):
-        te.attention(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+def test_a_negated_view_as_a_bias(device):
+    x, bias = torch.randn(20, 2, 1, 64, device=device), torch.randn(1, 1, 20, 20, device=device)
+    results = [
+        te.attention(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=each)
+        for each in (-bias, torch._neg_view(bias))
+    ]
+    assert torch.equal(*results)
 
 
 def test_a_gradient_that_autograd_knows_to_be_zero(device):

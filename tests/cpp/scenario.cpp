@@ -252,7 +252,7 @@ void Scenario::call_forward() {
                 c.bias, c.mask, c.softmax, c.window_left, c.window_right, workspace, nullptr);
   };
   const auto call_with_two_sides = [&](auto entry_point, const auto&... tensors) {
-    call(entry_point, tensors..., bias, sinks, none, out, aux.get(), cu_q, cu_kv, cu_q_padded,
+    call(entry_point, tensors..., bias, sinks, residuals, out, aux.get(), cu_q, cu_kv, cu_q_padded,
          cu_kv_padded, none, none, rng_state, c.max_q, c.max_kv);
   };
   const auto& [buffers, separate] = operands;
@@ -261,7 +261,7 @@ void Scenario::call_forward() {
   } else if (buffers.size() > 1) {
     call_with_two_sides(nvte_fused_attn_fwd_kvpacked, buffers[0], buffers[1]);
   } else {
-    call(nvte_fused_attn_fwd_qkvpacked, buffers[0], bias, sinks, none, out, aux.get(), cu_q,
+    call(nvte_fused_attn_fwd_qkvpacked, buffers[0], bias, sinks, residuals, out, aux.get(), cu_q,
          cu_q_padded, rng_state, c.max_q);
   }
 }
@@ -281,13 +281,13 @@ void Scenario::call_backward() {
   const auto& [d_buffers, d_separate] = gradients;
   if (!uses_packed_entry) {
     call_with_two_sides(nvte_fused_attn_bwd, separate[0], separate[1], separate[2], out, d_out,
-                        none, none, aux.get(), d_separate[0], d_separate[1], d_separate[2]);
+                        residuals, none, aux.get(), d_separate[0], d_separate[1], d_separate[2]);
   } else if (buffers.size() > 1) {
-    call_with_two_sides(nvte_fused_attn_bwd_kvpacked, buffers[0], buffers[1], out, d_out, none,
+    call_with_two_sides(nvte_fused_attn_bwd_kvpacked, buffers[0], buffers[1], out, d_out, residuals,
                         none, aux.get(), d_buffers[0], d_buffers[1]);
   } else {
-    call(nvte_fused_attn_bwd_qkvpacked, buffers[0], out, d_out, none, none, aux.get(), d_buffers[0],
-         d_bias, d_sinks, cu_q, cu_q_padded, c.max_q);
+    call(nvte_fused_attn_bwd_qkvpacked, buffers[0], out, d_out, residuals, none, aux.get(),
+         d_buffers[0], d_bias, d_sinks, cu_q, cu_q_padded, c.max_q);
   }
 }
 
@@ -336,12 +336,12 @@ void Scenario::check_against_reference() {
   const Results plain =
       reference(config, inputs, [&](double value) { return round_to(config.dtype, value); });
   const auto check = [&](const std::string& name, Values Results::* field, double factor) {
-    double largest = 1;
+    double largest = 0;
     for (const double value : truth.*field) {
       if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
     }
     const double bound = factor * largest_error(plain.*field, truth.*field) +
-                         std::max(2 * epsilon(config.dtype), 2e-5) * largest;
+                         std::max(2 * epsilon(config.dtype), 2e-5) * (largest > 0 ? largest : 1);
     const double error = largest_error(actual.*field, truth.*field);
     CHECK(std::isfinite(bound));
     if (error > bound) {

@@ -36,7 +36,7 @@ struct Scenario {
   bool uses_packed_entry = false;
   Inputs inputs;
   Operands operands, gradients;
-  Buffer out, d_out, bias, d_bias, sinks, d_sinks, rng_state, lse, row_max, workspace;
+  Buffer out, d_out, bias, d_bias, sinks, d_sinks, rng_state, lse, row_max, residuals, workspace;
   Buffer cu_q, cu_kv, cu_q_padded, cu_kv_padded;
   std::shared_ptr<NVTETensorPack> aux;
 };

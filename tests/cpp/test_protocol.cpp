@@ -130,6 +130,12 @@ TEST(bad_arguments_throw_before_any_launch) {
   check("Bias has shape [0]", [](Scenario& s) { s.config.bias = NVTE_PRE_SCALE_BIAS; });
   check("SoftmaxOffset has shape [0]",
         [](Scenario& s) { s.config.softmax = NVTE_LEARNABLE_SOFTMAX; });
+  check("Bias is given", [&](Scenario& s) { s.bias = {device, s.config.dtype, {1, 1, 37, 70}}; });
+  check("SoftmaxOffset is given", [&](Scenario& s) { s.sinks = {device, kNVTEFloat32, {4}}; });
+  check("S has shape [5]", [&](Scenario& s) { s.residuals = {device, kNVTEByte, {5}}; });
+  check("out shares memory with q", [](Scenario& s) {
+    s.operands.separate[0] = {s.out.data(), s.config.dtype, shape_of(s.out)};
+  });
   check("attn_mask_type is 7", [](Scenario& s) { s.config.mask = static_cast<NVTE_Mask_Type>(7); });
   check("nvte_fused_attn_fwd: dropout is 2", [](Scenario& s) { s.config.dropout = 2; });
   check("K has no data",
@@ -138,6 +144,29 @@ TEST(bad_arguments_throw_before_any_launch) {
     check("O is on the host",
           [](Scenario& s) { s.out = {host_device(), s.config.dtype, shape_of(s.out)}; });
   }
+}
+
+// The bias hides nothing, but leaves the log-sum-exp no digits.
+TEST(a_backward_gets_the_residuals_with_or_without_s) {
+  Values gradients[2];
+  size_t workspaces[2];
+  for (const bool gives_s : {false, true}) {
+    Scenario s(device, {.bias = NVTE_POST_SCALE_BIAS});
+    const Config& c = s.config;
+    s.bias = {device, c.dtype, shape_of(s.bias), Values(s.inputs.bias.size(), -1e30)};
+    if (gives_s) s.residuals = {device, kNVTEByte, {c.batch * c.heads * c.max_q * (8 + c.dim_v)}};
+    s.forward();
+    s.backward();
+    gradients[gives_s] = s.results().d_v;
+    workspaces[gives_s] = nvte_tensor_numel(s.workspace);
+    // Every row's weights add up to 1.
+    double given = 0, received = 0;
+    for (const double value : s.inputs.d_out) given += value;
+    for (const double value : gradients[gives_s]) received += value;
+    CHECK(std::abs(received - given) < 0.02 * std::abs(given) + 0.5);
+  }
+  CHECK(gradients[0] == gradients[1]);
+  CHECK(workspaces[1] < workspaces[0]);
 }
 
 TEST(skipping_the_first_call_throws) {

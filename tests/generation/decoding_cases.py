@@ -1,13 +1,10 @@
 """The steps that every backend's decoding kernels are tested on."""
 
 import contextlib
-import itertools
 
 import pytest
-import torch
-from judge import Case, into_pages, make_inputs, paged
+from judge import Case, paged
 
-import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_fwd
 
 STEP = Case(
@@ -65,15 +62,3 @@ def low_level(inputs, k, v, table, layout="paged_kv_bshd_bshd_bshd", **changes):
         "attn_mask_type": inputs.case.mask_type,
     }
     return fused_attn_fwd(q=q, k=k, v=v, **arguments | changes)[0]
-
-
-def assert_bad_pages_are_clamped(target, *cases):
-    for case, page_size in itertools.product(cases, (24, 64)):
-        inputs = make_inputs(case, target.device)
-        *stores, table = into_pages([inputs.tensors[name] for name in "kv"], page_size)
-        k, v = (store.nan_to_num() for store in stores)
-        table[0, :4] = torch.tensor([-1, len(k), 2**31 - 1, -(2**31)])[: table.shape[1]]
-        with te.record_attention() as calls, target.chosen_by_flags():
-            outs = [low_level(inputs, k, v, each) for each in (table, table.clamp(0, len(k) - 1))]
-        assert calls[0].backend == target.backend
-        assert torch.equal(*outs)

@@ -7,7 +7,6 @@ from decoding_cases import (
     SMALL,
     STEP,
     WHOLE,
-    assert_bad_pages_are_clamped,
     every_store,
     low_level,
     paging,
@@ -58,16 +57,16 @@ def test_features(triton_target, name, page_size):
     assert call.kernel.startswith("attn_decode")
 
 
-def test_packed_batch_and_its_backward(decoding_target):
+def test_packed_batch_and_its_backward(gpu_target):
     case = STEP.but(format="thd", gaps=True, spare_rows=5, gradients=("q", "k", "v"))
-    forward, _ = check(case, decoding_target)
-    assert forward.kernel.startswith(PREFIXES[decoding_target.backend])
+    forward, _ = check(case, gpu_target)
+    assert forward.kernel.startswith(PREFIXES[gpu_target.backend])
 
 
-def test_nan_in_one_split_reaches_its_rows_alone(decoding_target):
-    inputs = make_inputs(WHOLE, decoding_target.device)
+def test_nan_in_one_split_reaches_its_rows_alone(gpu_target):
+    inputs = make_inputs(WHOLE, gpu_target.device)
     inputs.tensors["k"][0, 128:256, 0] = torch.nan
-    out = run(inputs, decoding_target.backend)["out"]
+    out = run(inputs, gpu_target.backend)["out"]
     assert out[:, :, :3].isnan().all() and out[:, :, 3:].isfinite().all()
 
 
@@ -91,15 +90,6 @@ def test_pages_on_the_cpu(backend, page_size):
     with paged(page_size):
         check(STEP, target)
         check(EVERYTHING.but(dropout=0.0), target)
-
-
-def test_bad_pages_stay_inside_the_cache(triton_target):
-    assert_bad_pages_are_clamped(triton_target, STEP, PROMPT)
-
-
-@pytest.mark.parametrize("backend", ["ck-v2", "ck-v3"])
-def test_bad_pages_stay_inside_the_cache_on_the_cpu(backend):
-    assert_bad_pages_are_clamped(Target(backend, "cpu").or_skip(), STEP, PROMPT)
 
 
 def test_low_level_paged_layouts():

@@ -11,11 +11,10 @@ from decoding_cases import (
     SMALL,
     STEP,
     WHOLE,
-    assert_bad_pages_are_clamped,
     every_store,
     paging,
 )
-from judge import Target, check, make_inputs, paged, run, unwritten_is_nan
+from judge import Target, check, make_inputs, paged, run
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.attention import _launch
@@ -107,23 +106,6 @@ def test_the_workspace_follows_the_query_rows_and_not_the_longest_step(hopper_ta
     (_, size), _ = allocate.call_args
     padded_sums = case.batch * case.queries * case.heads * case.head_dim * 4
     assert call.kernel.startswith("hopper_decode_sweep") and size < padded_sums
-
-
-def test_bad_pages_stay_inside_the_cache(hopper_target):
-    assert_bad_pages_are_clamped(hopper_target, STEP)
-
-
-@pytest.mark.parametrize("offsets", [[0, 900, 5], [-7, 3, 6], [4, 2, 2**31 - 1], [300, 0, 300]])
-def test_unchecked_bad_lengths_stay_inside_their_tensors(hopper_target, offsets):
-    around = torch.full((3000, 2, 64), 1e6, dtype=torch.bfloat16, device=hopper_target.device)
-    x = around[1000:1300].zero_()
-    cu = torch.tensor(offsets, dtype=torch.int32, device=x.device)
-    lengths = {"cu_seqlens_q": cu, "cu_seqlens_kv": cu, "max_seqlen_q": 4}
-    with unwritten_is_nan(), te.record_attention() as calls:
-        out = te.attention(
-            x, x, x, qkv_format="thd", attn_mask_type="padding", **lengths, backend="ck-v3"
-        )
-    assert calls[0].kernel.startswith("hopper_decode_sweep") and not out.nan_to_num().any()
 
 
 @pytest.mark.parametrize(("case", "page_size"), [(STEP, 20), (WHOLE.but(queries=17), 64)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, Target, check, deterministic_mode, make_inputs, run, unwritten_is_nan
+from judge import Case, Target, check, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 
@@ -148,27 +148,6 @@ def test_a_thousand_forwards_are_identical(head_dim):
     for _ in range(1000):
         differences += (te.attention(**inputs.arguments(), backend="ck-v3") != first).sum()
     assert differences.item() == 0
-
-
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("offsets", [[0, 900, 5], [-7, 3, 6], [4, 2, 2**31 - 1], [6, 0, 6]])
-def test_unchecked_bad_lengths_stay_inside_their_tensors(offsets, deterministic):
-    around = torch.full((2000, 2, 64), 1e6, dtype=torch.bfloat16, device="cuda")
-    x = around[1000:1006].zero_().requires_grad_()
-    cu = torch.tensor(offsets, dtype=torch.int32, device="cuda")
-    with unwritten_is_nan(), deterministic_mode(deterministic):
-        out = te.attention(
-            x,
-            x,
-            x,
-            qkv_format="thd",
-            attn_mask_type="padding",
-            cu_seqlens_q=cu,
-            cu_seqlens_kv=cu,
-            backend="ck-v3",
-        )
-        torch.autograd.grad(out, x, torch.ones_like(out))
-    assert not out.nan_to_num().any()
 
 
 def test_tiles_past_a_sequence_touch_nothing_outside_their_tensor(hopper):

@@ -52,6 +52,8 @@ class Case:
     max_logit: bool = False
     deterministic: bool = False
     sharpness: float = 1.0  # The standard deviation of q, and so of the scores.
+    shared_part: float = 0.0  # The size of what all tokens of a head have in common.
+    first_key_lead: float = 0.0  # What every query adds to the score of a sequence's first key.
     seed: int = 0
 
     def but(self, **changes):

@@ -160,6 +160,14 @@ def _spelt(shape, spelling):
     return [1 if letter == "1" else size for letter, size in zip(spelling, shape, strict=True)]
 
 
+def _lead_with_first_keys(case, q, k, key_tokens):
+    q[..., 0].mul_(0).add_(4)
+    k[..., 0].mul_(0)
+    for tokens in key_tokens:
+        lead = case.first_key_lead * case.head_dim**0.5 / 4
+        as_bhsd(k, case.format)[tokens.entry, :, tokens.rows[:1], 0] = lead
+
+
 def make_inputs(case, device):
     rng = random.Random(case.seed)
     padding = case.padding
@@ -176,11 +184,14 @@ def make_inputs(case, device):
 
     make = _Maker(case, device)
     kv_heads, head_dim_v = case.kv_heads or case.heads, case.head_dim_v or case.head_dim
-    q, k, v = LAYOUTS[case.layout](
-        make.rows(queries, query_tokens, case.heads, case.head_dim, case.sharpness),
-        make.rows(keys, key_tokens, kv_heads, case.head_dim),
-        make.rows(keys, key_tokens, kv_heads, head_dim_v),
-    )
+    q = make.rows(queries, query_tokens, case.heads, case.head_dim, case.sharpness)
+    k = make.rows(keys, key_tokens, kv_heads, case.head_dim)
+    v = make.rows(keys, key_tokens, kv_heads, head_dim_v)
+    for tensor in (as_bhsd(each, case.format) for each in (k, v) if case.shared_part):
+        tensor += case.shared_part * make.normal(kv_heads, 1, tensor.shape[3])
+    if case.first_key_lead:
+        _lead_with_first_keys(case, q, k, key_tokens)
+    q, k, v = LAYOUTS[case.layout](q, k, v)
     tensors = {"q": q, "k": k, "v": v}
     if case.bias_type in ("pre_scale_bias", "post_scale_bias"):
         tensors["bias"] = make.bias(_spelt(pairs_shape, case.bias_shape), sequences)

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ..attention import _launch
 from ..attention._dropout import dropout_state
+from ..attention._fused import check_saved, run_pass
 from ..attention._problem import AXES, Problem, head_count, row_count
 from .exchange import Exchange
 from .merge import RunningSoftmax, narrow_statistics, sink_gradient
@@ -97,7 +98,7 @@ class _Blockwise(torch.autograd.Function):
                 state = dropout_state(kv.device) if problem.dropout > 0 else None
                 part = block_problem(problem, kv, block)._replace(rng_state=state)
                 out, statistics = _launch.allocate_outputs(part)
-                draws.append((state, _launch.launch(part, _launch.FORWARD, (out, statistics))))
+                draws.append((state, run_pass(part, _launch.FORWARD, (out, statistics))))
                 softmax.add(block.queries, out, statistics)
                 if problem.wants_row_max:
                     maxima = torch.maximum(maxima, head_maxima(statistics[2]))
@@ -117,6 +118,7 @@ class _Blockwise(torch.autograd.Function):
         *tensors, out, statistics = ctx.saved_tensors
         q, k, v, bias, sinks, _ = tensors
         problem = Problem(*tensors, *ctx.problem[len(tensors) :])._replace(wants_row_max=False)
+        check_saved(problem, (q, k, v, bias, out), statistics, d_out)
         d_out = d_out.contiguous()
         d_sinks = None if sinks is None else sink_gradient(problem, out, statistics, d_out)
         d_q = q.new_zeros(q.shape, dtype=torch.float32)
@@ -145,7 +147,7 @@ class _Blockwise(torch.autograd.Function):
             if d_bias is not None:
                 part_d_bias = bias.new_empty(_pairs(bias, problem, kv, block).shape)
             gradients = (part_d_q, *_split(part_d_kv, problem), part_d_bias, None)
-            _launch.launch(part, _launch.BACKWARD, (*buffers, *gradients))
+            run_pass(part, _launch.BACKWARD, (*buffers, *gradients))
             _narrow(d_q, problem, rows).add_(part_d_q)
             if d_bias is not None and part_d_bias is not None:
                 _pairs(d_bias, problem, kv, block).add_(part_d_bias)

@@ -17,6 +17,7 @@ from ._checks import (
 )
 from ._masks import MaskType, parse_mask_type, resolve_window
 from ._problem import AXES, BACKENDS, DTYPES, Problem
+from ._sequences import require_lengths
 
 AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
 
@@ -107,6 +108,8 @@ def describe(
     may_share = not is_cross and rows_q == rows_kv
     if mask_type.padding and attention_mask is not None and not (packed_q or packed_kv):
         sequences = _padding_masks(attention_mask, q, batch, rows_q, rows_kv, may_share)
+        if cu_seqlens[0] is not None or cu_seqlens[1] is not None:
+            sequences = _within_lengths(sequences, cu_seqlens, q, batch, rows_q, rows_kv, may_share)
         attention_mask = None
     elif (
         mask_type.padding
@@ -260,6 +263,41 @@ def _padding_mask(mask: Tensor | None, q: Tensor, batch: int, rows: int) -> Tens
     check_tensor("attention_mask", mask, q, (torch.bool,))
     shape = (1 if mask.ndim == 4 and mask.shape[0] == 1 else batch, 1, 1, rows)
     return check_shape("attention_mask", mask, shape, "a padding mask: batch, 1, 1, tokens")
+
+
+def _within_lengths(
+    masks: _Sequences,
+    cu_seqlens: tuple[Tensor | None, ...],
+    q: Tensor,
+    batch: int,
+    rows_q: int,
+    rows_kv: int,
+    may_share: bool,
+) -> _Sequences:
+    """Padding masks that also hide what lengths mark, unless those only count the mask's tokens."""
+
+    def side(name: str, mask: Tensor | None, offsets: Tensor | None, rows: int) -> Tensor | None:
+        if offsets is None:
+            return mask
+        check_tensor(name, offsets, q, (torch.int32,))
+        check_shape(name, offsets, (batch + 1,), "batch size + 1")
+        require_lengths(name, offsets, None, rows)
+        lengths = offsets.diff()[:, None, None, None]
+        is_past = torch.arange(rows, device=q.device) >= lengths
+        if mask is None:
+            return is_past
+        return mask | (is_past & (rows - mask.sum(3, keepdim=True) != lengths))
+
+    cu_q, cu_kv, *_ = cu_seqlens
+    return _Sequences(
+        side("cu_seqlens_q", masks.padding_q, cu_q, rows_q),
+        side(
+            "cu_seqlens_kv",
+            masks.padding_kv,
+            cu_q if cu_kv is None and may_share else cu_kv,
+            rows_kv,
+        ),
+    )
 
 
 def _hidden_by_either(masks: Sequence[Tensor | None], q: Tensor) -> Tensor | None:

@@ -30,7 +30,7 @@ def check_integer(name: str, value: Any, minimum: int) -> int:
 
 
 def check_number(name: str, value: Any, minimum: float, maximum: float = FLOAT32_MAX) -> float:
-    if not isinstance(value, float):
+    if type(value) is not float:  # The compiler takes numpy's subclass for an array.
         if isinstance(value, Tensor) or not hasattr(value, "__float__"):
             raise TypeError(f"{name} is a {type(value).__name__}; expected a number")
         value = float(value)

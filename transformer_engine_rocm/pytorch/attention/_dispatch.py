@@ -12,7 +12,7 @@ from ._flags import read_flags
 from ._problem import Problem, Result, is_too_wide_to_fuse
 from ._record import log, report_through
 from ._sequences import inspect_lengths
-from ._tracing import is_eager, run_at_trace_time, warn_once
+from ._tracing import has_tangents, is_eager_call, run_at_trace_time, warn_once
 from ._verdicts import (
     Order,
     Verdict,
@@ -23,6 +23,7 @@ from ._verdicts import (
 )
 
 _KERNELS = {"flash": _flash.KERNEL, "unfused": _unfused.KERNEL}
+_NO_TANGENTS = "it has no forward-mode derivative"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -77,7 +78,9 @@ def explain(problem: Problem) -> Explanation:
 
 def attend(problem: Problem) -> Result:
     q = problem.q
-    eager = is_eager(q, problem.k, problem.v)
+    eager = is_eager_call(problem)
+    if has_tangents(problem):
+        return _fall_back(_measured(problem), f"\n  fused: {_NO_TANGENTS}", eager)
     if not eager:
         refused = traced_fused_refusals(problem)
         return _fall_back(problem, refused, eager) if refused else _fused.attend(problem, eager)
@@ -123,7 +126,9 @@ def _refusals(backend: str, problem: Problem) -> list[str]:
             return [f"it is switched off; set NVTE_{backend.upper()}_ATTN=1"]
     elif problem.backend != backend:
         return [f"backend={problem.backend!r} was asked for"]
-    return _flash.refusals(problem) if backend == "flash" else _unfused.refusals(problem)
+    if backend == "unfused":
+        return _unfused.refusals(problem)
+    return [_NO_TANGENTS] if has_tangents(problem) else _flash.refusals(problem)
 
 
 @run_at_trace_time
@@ -147,11 +152,14 @@ def _warn_of_unfused(refused: str, size: int | None) -> bool:
     )
 
 
+def _measured(problem: Problem) -> Problem:
+    """With the longest lengths of its packed sides, where they can be read."""
+    return inspect_lengths(problem, validate=False) if is_eager_call(problem) else problem
+
+
 def probabilities(problem: Problem) -> Tensor:
-    if is_eager(problem.q, problem.k, problem.v):
-        problem = inspect_lengths(problem, validate=False)
     with torch.no_grad():
-        return _unfused.probabilities(problem)
+        return _unfused.probabilities(_measured(problem))
 
 
 def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from ._arguments import check_rng_state
 from ._checks import check_integer, check_number, check_option
 from ._launch import call_context
 from ._problem import ANY_FAMILY, FUSED_BACKENDS, LIBAOTRITON_FAMILY, NATIVE_FAMILY, Problem
-from ._tracing import run_at_trace_time
+from ._tracing import is_plain, run_at_trace_time
 
 
 def dropout_state(device: torch.device | str, generator: torch.Generator | None = None) -> Tensor:
@@ -73,6 +73,8 @@ def dropout_mask(
     family = ANY_FAMILY
     if kernel is not None and backend == "aotriton":
         family = LIBAOTRITON_FAMILY if kernel.startswith("libaotriton") else NATIVE_FAMILY
+    if not is_plain(rng_state):  # A subclass may have no memory of its own.
+        rng_state = torch.empty(2, dtype=torch.int64, device=rng_state.device).copy_(rng_state)
     # Only the shapes of q, k and v matter.
     row = rng_state.new_empty(64, dtype=torch.bfloat16)
     key = row.expand(batch, heads, keys, 64)

@@ -81,10 +81,12 @@ def _ask_pytorch(
         return "its backward ignores NVTE_ALLOW_NONDETERMINISTIC_ALGO=0"
     with _disable_current_modes():
         q, k, v, mask = (
-            torch.empty(1, 1, rows, columns, dtype=dtype, device=device)
-            for rows, columns in ((8, head_dim_qk), (16, head_dim_qk), (16, head_dim_v), (1, 16))
+            torch.empty(1, 1, *shape, dtype=dtype, device=device, requires_grad=backward and n == 0)
+            for n, shape in enumerate(
+                [(8, head_dim_qk), (16, head_dim_qk), (16, head_dim_v), (1, 16)]
+            )
         )
-        choice = torch._fused_sdp_choice(q.requires_grad_(backward), k, v, mask)
+        choice = torch._fused_sdp_choice(q, k, v, mask)
     if choice in (SDPBackend.MATH.value, SDPBackend.ERROR.value):
         return f"PyTorch has no fused kernel for {dtype} heads of {head_dim_qk}/{head_dim_v} here"
     return ""

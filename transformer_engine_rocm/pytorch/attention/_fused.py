@@ -10,17 +10,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import _launch
+from . import _launch, _transforms
 from ._dropout import dropout_state, traced_dropout_state
 from ._problem import DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
-from ._tracing import is_eager, is_plain, is_transformed
+from ._tracing import is_eager_call, is_plain
 
 _FIELD_COUNT = len(Problem._fields)
 # Programs exported by the first release pass these fields, so later ones have defaults.
 _FIRST_RELEASE_FIELD_COUNT = Problem._fields.index("dropout_family") + 1
 _BIAS = Problem._fields.index("bias")
+# Of the tensors that follow the bias.
+_OTHER_DTYPES = (torch.float32, *[torch.bool] * 3, *[torch.int32] * 4, torch.float32, torch.int64)
 
 
 def attend(problem: Problem, eager: bool) -> Result:
@@ -28,14 +29,8 @@ def attend(problem: Problem, eager: bool) -> Result:
         state = dropout_state(problem.q.device) if eager else traced_dropout_state(problem.q)
         problem = problem._replace(rng_state=state)
     if not eager:
-        if forward_ad._current_level >= 0 or (problem.needs_backward and is_transformed()):
-            raise NotImplementedError(
-                "Fused attention has no derivative under torch.func; use backend='unfused'"
-            )
-        problem = problem._replace(dropout_family=NATIVE_FAMILY)
-        out, statistics = torch.ops.transformer_engine_rocm.attention_forward(*problem)
-    # Forward-mode tangents must reach the Function, which refuses them, or they would be dropped.
-    elif problem.needs_backward or forward_ad._current_level >= 0:
+        out, statistics = _call_forward(*problem._replace(dropout_family=NATIVE_FAMILY))
+    elif problem.needs_backward:
         output = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
         if type(output) is not tuple:
             return output, None, None
@@ -45,6 +40,24 @@ def attend(problem: Problem, eager: bool) -> Result:
         if not (problem.wants_lse or problem.wants_row_max):
             return out, None, None
     return results_of(problem, out, statistics)
+
+
+def run_pass(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]) -> int:
+    """`_launch.launch`, also on subclasses that show their data only to an operator."""
+    if is_eager_call(problem) and all(each is None or is_plain(each) for each in buffers):
+        return _launch.launch(problem, direction, buffers)
+    problem = problem._replace(dropout_family=problem.dropout_family or NATIVE_FAMILY)
+    with torch.no_grad():
+        if direction == _launch.FORWARD:
+            results, targets = _call_forward(*problem), buffers
+        else:
+            targets = buffers[-DIFFERENTIABLE_COUNT:]
+            wanted = [each is not None for each in targets]
+            results = _call_backward(*problem, *buffers[:-DIFFERENTIABLE_COUNT], wanted)
+        for target, result in zip(targets, results, strict=True):
+            if target is not None:
+                target.copy_(result)
+    return problem.dropout_family
 
 
 def results_of(problem: Problem, out: Tensor, statistics: Tensor) -> Result:
@@ -69,17 +82,33 @@ def _differentiate(
     # The kernels would sum a whole batch's rounding errors where the answer is exactly zero.
     bias_gradient_is_zero = wanted[_BIAS] and _softmax_cancels_bias(problem)
     wanted[_BIAS] &= not bias_gradient_is_zero
+    check_saved(problem, (*tensors[: _BIAS + 1], out), statistics, d_out)
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
 
     if is_plain_backward(problem, buffers):
         gradients = _launch.allocate_gradients(problem, wanted)
         _launch.launch(problem, _launch.BACKWARD, (*buffers, *gradients))
     else:
-        results = torch.ops.transformer_engine_rocm.attention_backward(*problem, *buffers, wanted)
+        results = _call_backward(*problem, *buffers, wanted)
         gradients = only_wanted(results, wanted)
     if bias_gradient_is_zero:
         gradients[_BIAS] = torch.zeros_like(tensors[_BIAS])
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
+
+
+def check_saved(
+    problem: Problem, like_d_out: Sequence[Tensor | None], statistics: Tensor, d_out: Tensor
+) -> None:
+    """`Module.to` and hooks can convert a saved tensor unseen, and kernels only get its address."""
+    device = d_out.device
+    tensors = (*like_d_out, statistics, *problem[_BIAS + 1 : TENSOR_COUNT])
+    dtypes = (*[d_out.dtype] * len(like_d_out), torch.float32, *_OTHER_DTYPES)
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
+            raise RuntimeError(
+                f"A tensor of shape {list(tensor.shape)} that attention saved for its backward is "
+                f"now {tensor.dtype} on {tensor.device}; expected the forward's {dtype} on {device}"
+            )
 
 
 def is_plain_backward(
@@ -91,7 +120,7 @@ def is_plain_backward(
     """
     out, _, d_out, d_statistics = buffers
     return (
-        is_eager(problem.q, problem.k, problem.v)
+        is_eager_call(problem)
         and is_plain(out)
         and _is_real(d_out)
         and (d_statistics is None or _is_real(d_statistics))
@@ -165,7 +194,8 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 def refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise RuntimeError(
-        "Fused attention has no second derivative. Use backend='unfused' to differentiate twice."
+        "Fused attention has no second derivative. To differentiate twice, pass backend='unfused', "
+        "or set NVTE_FUSED_ATTN=0 and NVTE_FLASH_ATTN=0."
     )
 
 
@@ -201,14 +231,14 @@ def _define_operators() -> None:
     )
     torch.library.impl(forward, "default", _forward_operator)
     torch.library.register_fake(forward, _forward_shapes)
-    torch.library.register_autograd(forward, _differentiate, setup_context=_save)
 
     buffers = "Tensor out, Tensor statistics, Tensor d_out, Tensor? d_statistics, bool[] wanted"
     gradients = ", ".join(["Tensor"] * DIFFERENTIABLE_COUNT)
     torch.library.define(backward, f"({fields}, {buffers}) -> ({gradients})", tags=tags)
     torch.library.impl(backward, "default", _backward_operator)
     torch.library.register_fake(backward, _backward_shapes)
-    torch.library.register_autograd(backward, refuse_second_derivative)
 
 
 _define_operators()
+_call_forward = _transforms.register("attention_forward", _differentiate, _save)
+_call_backward = _transforms.register("attention_backward", refuse_second_derivative)

@@ -96,18 +96,13 @@ def allocate_workspace(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
-def launch(
-    problem: Problem,
-    direction: int,
-    buffers: tuple[Tensor | None, ...],
-    deterministic: bool = False,
-) -> int:
+def launch(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]) -> int:
     """Runs one pass on the buffers that `_native.run` lists, and returns its dropout family.
 
     Raises `NoBackendError` if no fused backend takes the pass.
     """
     q = problem.q
-    context = call_context(q.dtype, q.get_device(), deterministic or problem.deterministic)
+    context = call_context(q.dtype, q.get_device(), problem.deterministic)
     try:
         answer = native.run(problem, direction, buffers, context, allocate_workspace)
     except native.NoBackendError:

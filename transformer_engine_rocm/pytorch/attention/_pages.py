@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ._checks import check_integer, check_tensor
 from ._index_checks import check_entries
-from ._problem import DTYPES, Problem
+from ._problem import DTYPES, Problem, row_count
 
 
 def stand_in(pages: Tensor, batch: int, rows: int) -> Tensor:
@@ -45,7 +45,12 @@ def without_pages(problem: Problem) -> Problem:
         return problem
     lengths = None if problem.cu_seqlens_kv is None else problem.cu_seqlens_kv.diff()
     table = table[:, : -(-rows // problem.k.shape[1])]
-    table = pages_in_use("the page table", table, problem.k, lengths)
+    starts = None
+    if problem.window_left >= 0 and problem.bottom_right and lengths is not None:
+        cu_seqlens_q, queries = problem.cu_seqlens_q, row_count(problem.q, problem.q_format)
+        starts = lengths - (queries if cu_seqlens_q is None else cu_seqlens_q.diff())
+        starts = starts - problem.window_left
+    table = pages_in_use("the page table", table, problem.k, lengths, starts)
     k, v = gather_pages(problem.k, table, rows), gather_pages(problem.v, table, rows)
     return problem._replace(k=k, v=v, page_table=None, max_seqlen_kv=None)
 

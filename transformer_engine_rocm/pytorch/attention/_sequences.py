@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._index_checks import assert_on_device
 from ._problem import AXES, Problem, row_count
+from ._tracing import is_eager
 
 
 class Side(NamedTuple):
@@ -96,10 +98,31 @@ def _side(
     length = (cu_seqlens[1:] - cu_seqlens[:-1])[:, None]
     is_token = index < length
     if tensor_format != "thd":
+        require_lengths("cu_seqlens", cu_seqlens, None, rows)
         return Side(tensor_format, rows, is_token, index, length)
     starts = cu_seqlens if cu_seqlens_padded is None else cu_seqlens_padded
+    require_lengths("cu_seqlens", cu_seqlens, starts, rows, longest)
     source = torch.where(is_token, starts[:-1, None] + index, rows).clamp(0, rows)
     return Side(tensor_format, rows, is_token, index, length, source)
+
+
+def require_lengths(
+    name: str, cu_seqlens: Tensor, starts: Tensor | None, rows: int, longest: int | None = None
+) -> None:
+    """The kernels' check, which never waits for a GPU. `starts` are those of a packed side."""
+    lengths = cu_seqlens.long().diff()
+    fits = (
+        (cu_seqlens[:-1] >= 0)
+        & (lengths >= 0)
+        & (lengths <= (rows if longest is None else longest))
+    )
+    if starts is not None:
+        fits &= (starts[:-1] >= 0) & (starts[1:] <= rows) & (lengths <= starts.long().diff())
+    message = f"{name} must rise, and fit max_seqlen and the tensors"
+    if not (fits.is_cpu and is_eager(fits, fits, fits)):
+        assert_on_device(fits, message)
+    elif not fits.all():
+        raise ValueError(f"{message}, but is {cu_seqlens}")
 
 
 def inspect_lengths(problem: Problem, validate: bool) -> Problem:

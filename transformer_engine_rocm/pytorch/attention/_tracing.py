@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from ._problem import TENSOR_COUNT, Problem
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,6 +32,27 @@ def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
+    )
+
+
+def is_eager_call(problem: Problem) -> bool:
+    """`is_eager` for all of a problem's tensors."""
+    if not is_eager(problem.q, problem.k, problem.v):
+        return False
+    for tensor in (*problem[3:TENSOR_COUNT], problem.page_table):
+        if tensor is not None and not is_plain(tensor):
+            return False
+    return True
+
+
+def has_tangents(problem: Problem) -> bool:
+    """Whether the call is differentiated in forward mode. A transform may hide its tangents."""
+    return forward_ad._current_level >= 0 and (
+        torch._C._are_functorch_transforms_active()
+        or any(
+            tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+            for tensor in problem[:TENSOR_COUNT]
+        )
     )
 
 

@@ -13,6 +13,7 @@ from ..attention._checks import check_option, check_shape, check_tensor, reject_
 from ..attention._dispatch import max_logit
 from ..attention._dropout import dropout_state
 from ..attention._flags import read_flags
+from ..attention._fused import run_pass
 from ..attention._masks import parse_mask_type
 from ..attention._pages import check_pages, stand_in, with_pages
 from ..attention._problem import DTYPES, NATIVE_FAMILY, Problem
@@ -104,7 +105,8 @@ def fused_attn_fwd(
         wants_row_max=bool(return_max_logit),
         dropout_family=NATIVE_FAMILY,
     )
-    out, statistics = _launch.forward(problem)
+    out, statistics = _launch.allocate_outputs(problem)
+    run_pass(problem, _launch.FORWARD, (out, statistics))
 
     lse = statistics[0, 0].T if problem.q_format == "thd" else statistics[0]
     aux = [lse[..., None].clone(memory_format=torch.contiguous_format), rng_state]
@@ -182,7 +184,7 @@ def fused_attn_bwd(
         bottom_right_diagonal,
         _backend_name(fused_attention_backend, _launch.BACKWARD),
     )
-    problem = problem._replace(dropout_family=NATIVE_FAMILY)
+    problem = problem._replace(dropout_family=NATIVE_FAMILY, deterministic=bool(deterministic))
     out_shape, statistics_shape = _launch.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
@@ -200,7 +202,7 @@ def fused_attn_bwd(
         if buffer is not None:
             gradients[n] = buffer
     buffers = (o, statistics, d_o, None, *gradients)
-    _launch.launch(problem, _launch.BACKWARD, buffers, deterministic=bool(deterministic))
+    run_pass(problem, _launch.BACKWARD, buffers)
     for n, (buffer, written) in enumerate(zip(given.values(), gradients, strict=False)):
         if buffer is not None and written is not None and written is not buffer:
             buffer.detach().copy_(written)

@@ -133,7 +133,7 @@ class KernelParser {
     call.line = tokens_.line();
     bool is_assertion = false;
     while (tokens_.peek() != "}") is_assertion |= tokens_.next() == "__assertfail";
-    call.text = is_assertion ? "a device assertion failed" : "a call of a function";
+    call.text = is_assertion ? "a failed assertion" : "a call of a function";
     read_mnemonic(is_assertion ? "trap" : "call", call);
   }
 

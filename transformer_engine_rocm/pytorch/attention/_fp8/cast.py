@@ -10,6 +10,7 @@ from ..._extension import native
 from .._checks import check_option, check_shape, check_tensor
 from .._launch import allocate_workspace, call_context
 from .._problem import AXES, DTYPES, MAX_FUSED_HEAD_DIM, Problem, head_count, row_count
+from .._sequences import require_lengths
 from .._tracing import are_eager
 from .formats import FP8_DTYPES, dtype_on, has_kernels, native_fp8
 
@@ -123,6 +124,10 @@ def _for_each_row(descale: Tensor, sequence: Tensor, layout: Layout) -> Tensor:
 
 def _cast_with_pytorch(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tuple[Tensor, Tensor]:
     """The same bits as the kernels give."""
+    tensor_format, cu_seqlens, padded = layout
+    if cu_seqlens is not None:
+        starts = None if tensor_format != "thd" else cu_seqlens if padded is None else padded
+        require_lengths("cu_seqlens", cu_seqlens, starts, row_count(tensor, tensor_format))
     sequence, is_token = _owners(tensor, layout)
     tokens = torch.where(_in_format(is_token[..., None], layout), tensor.float(), 0)
     row_peaks = tokens.abs().amax(-1)

@@ -13,7 +13,7 @@ from .._dropout import dropout_state, traced_dropout_state
 from .._flags import read_flags
 from .._fused import results_of
 from .._problem import NATIVE_FAMILY, Problem, Result, head_count
-from .._tracing import is_eager, is_transformed, run_at_trace_time, warn_once
+from .._tracing import is_eager, is_eager_call, is_transformed, run_at_trace_time, warn_once
 from .._verdicts import Order, Verdict, ask_selector, list_refusals, placeholder, sketch, traits_of
 from .cast import cast, layouts_of
 from .formats import FP8_DTYPES, dtype_on, native_fp8
@@ -102,12 +102,12 @@ def _run(problem: Problem, operands: Operands, d_out_format: str | None) -> Resu
 
 
 def _refusals(problem: Problem, fp8_dtype: torch.dtype, d_out_format: str | None) -> str:
-    q, k, v = problem.q, problem.k, problem.v
+    q = problem.q
     if q.dtype == torch.float32:
         return "\n  the inputs are fp32, which they stay; FP8 needs fp16 or bf16"
     if is_transformed() or forward_ad._current_level >= 0:
         return "\n  FP8 does not run under torch.func or forward-mode differentiation"
-    if is_eager(q, k, v):
+    if is_eager_call(problem):
         return list_refusals(_ask(problem, q.dtype, q.device, fp8_dtype, d_out_format)[0])
     if problem.padding_q is not None or problem.padding_kv is not None:
         return "\n  FP8 takes padding as cu_seqlens, not as a mask"

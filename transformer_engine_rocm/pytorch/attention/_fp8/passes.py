@@ -11,7 +11,13 @@ from torch import Tensor
 
 from ..._extension import native
 from .. import _launch
-from .._fused import is_plain_backward, only_wanted, problem_schema, refuse_second_derivative
+from .._fused import (
+    check_saved,
+    is_plain_backward,
+    only_wanted,
+    problem_schema,
+    refuse_second_derivative,
+)
 from .._problem import DIFFERENTIABLE_COUNT, TENSOR_COUNT, Problem
 from .._record import report
 from .._tracing import are_eager
@@ -113,6 +119,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_statistics: Tensor) -> tuple[Tenso
     problem = Problem(*operands[:3], *tensors[_OPERAND_COUNT:], *ctx.settings)
     wanted = list(ctx.needs_input_grad[_BEFORE_PROBLEM:][:DIFFERENTIABLE_COUNT])
     buffers = (out, statistics, d_out, d_statistics if problem.wants_lse else None)
+    check_saved(problem, (out,), statistics, d_out)
     is_plain = is_plain_backward(problem, buffers) and are_eager(*tensors)
     run = _backward if is_plain else torch.ops.transformer_engine_rocm.fp8_attention_backward
     results = run(*operands, *ctx.formats, *buffers, wanted, *problem)

@@ -1,0 +1,137 @@
+"""Gradients that need what rounding took from the output and from the log-sum-exp."""
+
+import pytest
+import torch
+from judge import Case, Target, assert_ran, assert_result, check, formula, make_inputs, run
+
+import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_bwd, fused_attn_fwd
+
+DRAWN = Case(
+    dtype=torch.float16,
+    format="thd",
+    layout="transposed",
+    heads=1,
+    queries=6,
+    mask_type="padding",
+    window=(0, 1),
+    gaps=True,
+    spare_rows=1,
+    gives_max_seqlen=False,
+    dropout=0.5,
+    lse=True,
+    max_logit=True,
+    sharpness=4,
+    seed=447693190,
+)
+SHARP = Case(batch=1, heads=1, queries=6, window=(0, 1), sharpness=16)
+DTYPES = [torch.float16, torch.bfloat16]
+# Without the residual, several of these are over the bound in each dtype, some five times.
+SEEDS = range(100)
+# Over 4,096 rows, where the bound does not rest on a lucky few.
+MANY = Case(batch=1, heads=33, queries=128, mask_type="causal")
+HARD = {
+    "shared part": MANY.but(sharpness=0.3, shared_part=16),
+    "packed shared part": MANY.but(format="thd", mask_type="padding", shared_part=16, lse=True),
+    "dominant key under dropout": MANY.but(first_key_lead=16, dropout=0.1),
+    "saturated": MANY.but(first_key_lead=28),
+}
+
+
+def test_a_random_draw_that_was_over_the_bound(fused_target):
+    check(DRAWN, fused_target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sharp_rows(fused_target, dtype):
+    for seed in SEEDS:
+        inputs = make_inputs(SHARP.but(dtype=dtype, seed=seed), fused_target.device)
+        true = formula.evaluate(inputs, torch.float64)
+        if true["dq"].abs().max() > 1e-4:
+            check(inputs.case, fused_target, inputs)
+            continue
+        # Every row is saturated: the limit that docs/architecture.md states.
+        with te.record_attention() as calls:
+            results = run(inputs, fused_target.backend)
+        assert_ran(calls, fused_target.backend)
+        assert (results["dq"] - true["dq"]).abs().max() < 3e-5
+        assert_result(inputs, {name: results[name] for name in ("out", "dv")})
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", HARD)
+def test_many_rows(fused_target, name, dtype):
+    check(HARD[name].but(dtype=dtype), fused_target)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("name", HARD)
+def test_on_every_gpu(gpu_target, name, head_dim):
+    dtype = DTYPES[head_dim == 64]
+    check(HARD[name].but(heads=2, head_dim=head_dim, dtype=dtype), gpu_target)
+
+
+def test_the_output_is_the_same_whether_or_not_a_backward_follows(fused_target):
+    for case in (MANY, MANY.but(heads=2)):
+        inputs = make_inputs(
+            case.but(sharpness=2, keys=600, mask_type="no_mask"), fused_target.device
+        )
+        with torch.no_grad():
+            alone = te.attention(**inputs.arguments(), backend=fused_target.backend)
+        assert torch.equal(alone, run(inputs, fused_target.backend)["out"])
+
+
+def test_on_an_amd_gpu(emulated_gpu):
+    for case in (DRAWN, *(SHARP.but(dtype=torch.float16, seed=seed) for seed in SEEDS[17:27])):
+        check(case, Target("aotriton", "cpu"))
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize("return_max_logit", [False, True])
+def test_single_passes(device, offloads, return_max_logit):
+    inputs = make_inputs(HARD["shared part"].but(bias_type="post_scale_bias", heads=3), device)
+    q, k, v, bias = inputs.tensors.values()
+    leading = (128, 128, None, None, q, k, v)
+    options = {"qkv_layout": "bshd_bshd_bshd", "attn_mask_type": "causal"}
+    options["attn_bias_type"] = "post_scale_bias"
+    out, aux, *_ = fused_attn_fwd(
+        True, *leading, q.dtype, None, bias, return_max_logit=return_max_logit, **options
+    )
+    if offloads:
+        aux = [tensor.detach().to("cpu", copy=True).to(device) for tensor in aux]
+    gradients = fused_attn_bwd(*leading, out, inputs.d_out, q.dtype, None, aux, None, **options)
+    assert_result(inputs, dict(zip(("dq", "dk", "dv", "dbias"), gradients, strict=False)))
+
+
+def test_a_compiled_graph_saves_half_an_output_for_any_length():
+    torch.compiler.reset()
+    compiled = torch.compile(te.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    case = Case(torch.float16, batch=3, heads=5, head_dim=16, shared_part=16, lse=True)
+    for queries, stance in ((7, "default"), (300, "fail_on_recompile")):
+        inputs, saved = make_inputs(case.but(queries=queries), "cpu"), []
+        with (
+            te.record_attention() as calls,
+            torch.compiler.set_stance(stance),
+            torch.autograd.graph.saved_tensors_hooks(
+                lambda tensor, saved=saved: saved.append(tensor.nbytes) or tensor.clone(),
+                lambda x: x,
+            ),
+        ):
+            results = run(inputs, None, compiled)
+        assert_ran(calls, None)
+        assert_result(inputs, results)
+        assert sum(saved) == 4.5 * results["out"].nbytes + 2 * results["lse"].nbytes
+
+
+@pytest.mark.parametrize("result", [0, 1], ids=["out", "lse"])
+def test_batched_cotangents(general_target, result):
+    inputs = make_inputs(Case(queries=9, head_dim=16, lse=True), general_target.device)
+    leaves = list(inputs.leaves().values())
+    output = te.attention(**inputs.arguments(), backend=general_target.backend)[result]
+    cotangents = torch.randn(3, *output.shape, dtype=output.dtype, device=output.device)
+    together = torch.autograd.grad(
+        output, leaves, cotangents, is_grads_batched=True, retain_graph=True
+    )
+    for n, cotangent in enumerate(cotangents):
+        alone = torch.autograd.grad(output, leaves, cotangent, retain_graph=True)
+        assert all(torch.equal(one, many[n]) for one, many in zip(alone, together, strict=True))
