@@ -142,7 +142,7 @@ def _tape_of(ctx: Any) -> Tape:
 
 # PyTorch's own two forms get their tapes as they start. The functions that users import stay as
 # they are, since the compiler knows them by identity.
-_reentrant_forward = torch.utils.checkpoint.CheckpointFunction.forward
+_reentrant_forward: Callable[..., Any] = torch.utils.checkpoint.CheckpointFunction.forward
 
 
 def _taped_reentrant(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
@@ -177,5 +177,5 @@ class _TapedHooks(torch.utils.checkpoint._checkpoint_hook):
         super().__exit__(*args)
 
 
-torch.utils.checkpoint.CheckpointFunction.forward = staticmethod(_taped_reentrant)  # type: ignore[method-assign, assignment]
+torch.utils.checkpoint.CheckpointFunction.forward = staticmethod(_taped_reentrant)  # type: ignore[method-assign]
 torch.utils.checkpoint._checkpoint_hook = _TapedHooks  # type: ignore[misc]
