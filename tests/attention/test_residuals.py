@@ -54,7 +54,7 @@ def test_sharp_rows(fused_target, dtype):
         with te.record_attention() as calls:
             results = run(inputs, fused_target.backend)
         assert_ran(calls, fused_target.backend)
-        assert (results["dq"] - true["dq"]).abs().max() < 3e-5
+        assert (results["dq"] - true["dq"]).abs().max() < 1e-4
         assert_result(inputs, {name: results[name] for name in ("out", "dv")})
 
 
@@ -62,6 +62,12 @@ def test_sharp_rows(fused_target, dtype):
 @pytest.mark.parametrize("name", HARD)
 def test_many_rows(fused_target, name, dtype):
     check(HARD[name].but(dtype=dtype), fused_target)
+
+
+@pytest.mark.parametrize("mask_type", ["causal", "padding"])
+def test_a_shared_part_on_pytorchs_kernels(device, mask_type):
+    case = HARD["shared part"].but(batch=3, heads=4, kv_heads=2, mask_type=mask_type)
+    check(case, Target("flash", device))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])

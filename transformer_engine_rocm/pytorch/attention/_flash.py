@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ._flags import read_flags
 from ._problem import Problem, Result, head_count, row_count
-from ._sequences import locate
+from ._sequences import Side, locate
 from ._tracing import is_eager, run_at_trace_time
 
 KERNEL = "scaled_dot_product_attention"
@@ -95,6 +95,7 @@ def _ask_pytorch(
 def attend(problem: Problem) -> Result:
     queries, keys = locate(problem)
     q, k, v = queries.gather(problem.q), keys.gather(problem.k), keys.gather(problem.v)
+    k, v, shared_v = _centred(k, v, keys)
     ratio = q.shape[1] // k.shape[1]
     if ratio > 1:
         k, v = k.repeat_interleave(ratio, 1), v.repeat_interleave(ratio, 1)
@@ -109,9 +110,30 @@ def attend(problem: Problem) -> Result:
     )
     if out.is_cuda and out.requires_grad and is_eager(q, k, v):
         out.register_hook(partial(_with_strides, strides=out.stride()))  # type: ignore[no-untyped-call]
+    if shared_v is not None:
+        out = out + shared_v.repeat_interleave(ratio, 1)
     if is_keyless is not None:
         out = out.masked_fill(is_keyless, 0.0)
     return queries.scatter(out), None, None
+
+
+def _centred(k: Tensor, v: Tensor, side: Side) -> tuple[Tensor, Tensor, Tensor | None]:
+    """K and V without what all tokens have in common, whose rounding would drown dQ; and V's."""
+    if k.dtype == torch.float32:
+        return k, v, None
+    shared_v = _shared_part(v, side)
+    return k - _shared_part(k, side), v - shared_v, shared_v
+
+
+def _shared_part(rows: Tensor, side: Side) -> Tensor:
+    """The tokens' mean in the channels where it exceeds their spread, so that little is rounded."""
+    rows = rows.detach()
+    count = side.rows if side.is_token is None else side.is_token.sum(1)[:, None, None, None]
+    mean = rows.sum(2, keepdim=True, dtype=torch.float32) / count
+    mean_square = (
+        torch.linalg.vector_norm(rows, dim=2, keepdim=True, dtype=torch.float32) ** 2 / count
+    )
+    return mean.where(2 * mean**2 > mean_square, 0).to(rows.dtype)
 
 
 def _with_strides(d_out: Tensor, strides: tuple[int, ...]) -> Tensor:
