@@ -244,6 +244,19 @@ def test_settings_and_flags_are_those_of_the_forward(monkeypatch, name):
     assert torch.equal(gradient(call), gradient(directly))
 
 
+@pytest.mark.parametrize("name", PYTORCHS_OWN)
+def test_a_layer_may_change_before_its_backward(name):
+    def gradient(call):
+        layer = make_layer(hidden_dropout=0.3, drop_path_rate=0.3)
+        x = torch.randn(5, 4, 64, requires_grad=True)
+        out = call(layer, x)
+        layer.eval().window_size = (1, 0)
+        out.square().sum().backward()
+        return x.grad
+
+    assert torch.equal(gradient(CHECKPOINTS[name]), gradient(directly))
+
+
 @each_checkpoint
 def test_a_failed_recomputation_leaves_nothing_rewound(call):
     tracker, x = our_tracker(), torch.ones(8, requires_grad=True)

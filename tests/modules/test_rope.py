@@ -140,6 +140,17 @@ def test_mixed_precision_of_fsdp_rounds_no_angle(one_rank, version):
     assert torch.equal(x.grad, reference)
 
 
+@pytest.mark.filterwarnings("ignore:.*FSDP")
+def test_a_sharded_layer_keeps_any_angles_in_float32(one_rank):
+    layer, x = make_layer(), torch.randn(12, 2, 64).bfloat16()
+    angles = torch.linspace(0, 3000, 12 * 16).view(12, 1, 1, 16)
+    expected = make_layer().bfloat16()(x, rotary_pos_emb=angles)
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    fully_shard(layer, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+    for given in (angles, (angles, angles)):
+        assert torch.equal(layer(x, rotary_pos_emb=given), expected)
+
+
 def test_compiled_angles_stay_float32():
     rope = RotaryPositionEmbedding(8).cpu()
 

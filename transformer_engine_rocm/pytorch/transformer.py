@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
+from ._replay import keep_settings
 from .attention._checks import check_number, check_option
 from .attention._masks import parse_mask_type
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
-from .attention.rope import TENSOR_FORMATS
+from .attention.rope import TENSOR_FORMATS, RotatingModule
 from .distributed._collectives import Group, all_gather
 from .distributed._dropout import common_dropout
 from .distributed._rng import with_own_stream
@@ -30,7 +31,7 @@ def _given_or(value: _T | None, default: _T) -> _T:
     return default if value is None else value
 
 
-class TransformerLayer(CompositeModule):
+class TransformerLayer(CompositeModule, RotatingModule):
     """Self-attention, cross-attention if `layer_type` is "decoder", then an MLP.
 
     Each of them computes x = x + dropout(sublayer(norm(x))). A decoder-only language model is
@@ -237,6 +238,7 @@ class TransformerLayer(CompositeModule):
         The `_q` lengths describe `hidden_states` and the `_kv` ones `encoder_output`. The rotary
         embedding and the bias go to both attentions of a decoder.
         """
+        keep_settings(self)
         check_activations("hidden_states", hidden_states, self.attn_input_format, self.hidden_size)
         if encoder_output is not None and self.layer_type != "decoder":
             raise ValueError("encoder_output was given; expected None unless layer_type='decoder'")

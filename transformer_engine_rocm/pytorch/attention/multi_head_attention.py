@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._extra_state import Layout
+from .._replay import keep_settings
 from ..distributed._agreement import MISTAKES, share_error
 from ..module import LayerNormLinear, Linear
 from ..module._base import (
@@ -24,7 +25,7 @@ from ._checks import check_integer, check_number, check_option, reject_unimpleme
 from ._generation import check_ignores_positions, step_positions
 from ._packing import split_packed
 from .dot_product_attention import DotProductAttention
-from .rope import TENSOR_FORMATS, Rotation, rotation_at, rotation_for
+from .rope import TENSOR_FORMATS, RotatingModule, Rotation, rotation_at, rotation_for
 
 __all__ = ["MultiheadAttention"]
 
@@ -33,7 +34,7 @@ Window = tuple[int, int]
 _Offsets = tuple[torch.Tensor | None, torch.Tensor | None]  # cu_seqlens, cu_seqlens_padded
 
 
-class MultiheadAttention(CompositeModule):
+class MultiheadAttention(CompositeModule, RotatingModule):
     """proj(attention(Q, K, V)), with Q, K and V projected from the input.
 
     Args:
@@ -271,6 +272,7 @@ class MultiheadAttention(CompositeModule):
         one tensor of angles, or a pair for Q and K. In self-attention the `_kv` lengths default
         to the `_q` ones.
         """
+        keep_settings(self)
         check_activations("hidden_states", hidden_states, self.qkv_format, self.hidden_size)
         if self.attention_type == "self":
             if encoder_output is not None:

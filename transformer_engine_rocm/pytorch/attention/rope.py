@@ -137,6 +137,16 @@ class RotaryPositionEmbedding(torch.nn.Module):
         self.inv_freq = unrounded(self.inv_freq)
 
 
+class RotatingModule(torch.nn.Module):
+    """A layer that takes `rotary_pos_emb`, and keeps it from the casts of its own pre-hooks."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_pre_hooks and (angles := kwargs.get("rotary_pos_emb")) is not None:
+            is_pair = isinstance(angles, tuple | list)
+            kwargs["rotary_pos_emb"] = [*map(unrounded, angles)] if is_pair else unrounded(angles)
+        return super().__call__(*args, **kwargs)
+
+
 class Rotation(NamedTuple):
     """Turns each channel pair (x, y) into (x cos - y sin, y cos + x sin)."""
 
