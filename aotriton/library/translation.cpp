@@ -76,12 +76,11 @@ std::optional<Order> order_fit_for_assembly(const Call& call, const Library& lib
   const bool is_regular =
       shares_lengths(problem) && problem.queries.rows > 16 && problem.heads == problem.kv_heads &&
       problem.head_dim_qk == problem.head_dim_v && problem.head_dim_qk % 64 == 0;
-  // On gfx950 the causal forward lacks a barrier.
   const bool is_sound =
-      call.pass == NVTE_ATTN_FORWARD
-          ? library.is_after_0_11() && !(has_window(problem) && architecture == "gfx950")
-          : !problem.deterministic;
-  if (!is_plain || !is_regular || !is_sound) return std::nullopt;
+      call.pass == NVTE_ATTN_FORWARD ? library.is_after_0_11() : !problem.deterministic;
+  // Its copies of gfx950's causal images lack the barrier that our build adds to ours.
+  const bool may_race = has_window(problem) && architecture == "gfx950";
+  if (!is_plain || !is_regular || !is_sound || may_race) return std::nullopt;
 
   const auto& [q, k, v, out, d_out, d_q, d_k, d_v] = operands;
   View accumulator = q;

@@ -5,13 +5,12 @@ namespace te_rocm::amd::aiter {
 namespace {
 
 constexpr int64_t kLongSequence = 16384;
-
-int64_t tile_rows_of(const Problem& problem) { return problem.head_dim_qk == 128 ? 256 : 128; }
+constexpr int64_t kTileRows = 256;
+constexpr int kThreads = 512;
 
 std::string image_name(const Call& call, Mask mask) {
   const Problem& problem = call.problem;
-  std::string name = problem.head_dim_qk == 128 ? "aiter_fwd_hd128" : "aiter_fwd_hd192_hd128";
-  name += mask == Mask::kNone ? "_bf16" : "_bf16_causal";
+  std::string name = mask == Mask::kNone ? "aiter_fwd_hd128_bf16" : "aiter_fwd_hd128_bf16_causal";
   if (!is_gfx950(problem)) name += rounding_suffix(call);
   if (has_lengths(problem)) name += "_group";
   const int units = gpu_runtime()->info(problem.device_index).compute_units;
@@ -26,22 +25,16 @@ int schedule_option(const Problem& problem, Mask mask) {
 
 }  // namespace
 
+// These images write no output residual, so amd/centring.cpp must know which calls they take.
 void check_forward(const Problem& problem, Reasons& reasons) {
-  const bool takes_192 = is_gfx950(problem);
   reasons.refuse_if(problem.dtype == kNVTEFloat16, "the forward takes only bf16");
-  reasons.refuse_if(problem.head_dim_v != 128 ||
-                        (problem.head_dim_qk != 128 && !(takes_192 && problem.head_dim_qk == 192)),
-                    "the forward takes only head size 128",
-                    takes_192 ? ", or 192 with 128 for v" : "");
+  // gfx950's images for 192 and 128 use what they read from LDS before they have waited for it.
+  reasons.refuse_if(problem.head_dim_qk != 128 || problem.head_dim_v != 128,
+                    "the forward takes only head size 128");
   reasons.refuse_if(mask_of(problem) == Mask::kWindow, "the forward takes no sliding window");
   reasons.refuse_if(mask_of(problem) == Mask::kTopLeft,
                     "the forward takes a top-left causal mask only where queries and keys have "
                     "the same length, or share one cu_seqlens");
-  // A block then computes two tiles, and loads the second one's Q over the first one's V in LDS.
-  reasons.refuse_if(is_gfx950(problem) && mask_of(problem) != Mask::kNone &&
-                        problem.queries.max_length > tile_rows_of(problem),
-                    "on gfx950 the causal forward lacks a barrier that it needs beyond ",
-                    tile_rows_of(problem), " queries");
 }
 
 void add_forward(const Call& call, const Operands& operands, VendorSteps& steps) {
@@ -51,11 +44,10 @@ void add_forward(const Call& call, const Operands& operands, VendorSteps& steps)
   const View lse = fixups.allocate_statistic("lse");
   require_addressable(problem, {operands.q, operands.k, operands.v, operands.out, lse});
 
-  const int64_t tile_rows = tile_rows_of(problem);
   const Bytes q(operands.q), k(operands.k), v(operands.v), out(operands.out);
   Arguments arguments(16);
   arguments.add(problem.out.data, problem.q.data, problem.k.data, problem.v.data, lse.data)
-      .add(problem.scale, problem.queries.rows, q.row, tile_rows * q.row, q.head, q.batch)
+      .add(problem.scale, problem.queries.rows, q.row, kTileRows * q.row, q.head, q.batch)
       .add(problem.heads / problem.kv_heads, k.row, k.head, k.batch)
       .add(schedule_option(problem, mask), /*writes lse*/ true, problem.keys.rows)
       .add(problem.head_dim_qk, problem.head_dim_v, problem.heads)
@@ -63,11 +55,11 @@ void add_forward(const Call& call, const Operands& operands, VendorSteps& steps)
       .add(fixups.queries.ends, fixups.keys.ends, Bytes(lse).head)
       .add(fixups.queries.starts, fixups.keys.starts);
 
-  const int64_t blocks = blocks_for(problem.queries.max_length, tile_rows, mask);
+  const int64_t blocks = blocks_for(problem.queries.max_length, kTileRows, mask);
   const Grid grid = has_lengths(problem) ? Grid{problem.heads, problem.batch, blocks}
                                          : Grid{blocks, problem.heads, problem.batch};
   steps.kernel = image_name(call, mask);
-  steps.add(steps.catalog.image(steps.kernel), grid, 2 * tile_rows, arguments.words());
+  steps.add(steps.catalog.image(steps.kernel), grid, kThreads, arguments.words());
   fixups.finish_forward(operands.out, lse);
 }
 

@@ -8,7 +8,7 @@
 namespace te_rocm::amd {
 namespace {
 
-constexpr int64_t kIndexVersion = 1;
+constexpr int64_t kIndexVersion = 2;
 
 Instance parse_instance(const IndexRecord& record) {
   const Instance instance{.dtype = record.text("dtype"),

@@ -7,8 +7,9 @@
 namespace emulator {
 namespace {
 
-// A wave stalls rather than let a counter overflow.
-constexpr int kLargestVmcnt = 63, kLargestLgkmcnt = 15;
+// A wave stalls rather than let a counter overflow. lgkmcnt's field in s_waitcnt ends at 15, but a
+// wave does not stall there: AMD has had to add waits to kernels that relied on it.
+constexpr int kLargestVmcnt = 63, kLargestLgkmcnt = 63;
 
 }  // namespace
 
