@@ -1,6 +1,7 @@
 // AMD's libaotriton, which goes before our own images under the name aotriton.
 #include "core/backend.h"
 
+#include "amd/centring.h"
 #include "translation.h"
 
 namespace te_rocm {
@@ -63,7 +64,7 @@ class LibraryBackend final : public Backend {
 }  // namespace libaotriton
 
 const Backend* libaotriton_backend() {
-  static const auto& backend = *new libaotriton::LibraryBackend;
+  static const auto& backend = *new amd::WithCentredKeys(*new libaotriton::LibraryBackend);
   return libaotriton::Library::find() ? &backend : nullptr;
 }
 

@@ -33,7 +33,11 @@ void check_sizes(const Problem& problem, const Library& library, Reasons& reason
                     "would overflow its grid or a 32-bit index");
   if (problem.dropout == 0) return;
   amd::check_shared_dropout(problem, reasons);
-  reasons.refuse_if(problem.dropout == 1, "takes no dropout of 1");
+  // Where one key has nearly all the weight, that rounding is larger than dQ and dK.
+  int exponent;
+  reasons.refuse_if(std::frexp(1 - double{problem.dropout}, &exponent) != 0.5,
+                    "takes dropout only if it keeps a power of two, such as a half, because it "
+                    "rounds the rescaled output and keeps no residual");
   reasons.refuse_if(rows >= kIndexLimit / ceil_div(std::max<int64_t>(keys, 1), 4),
                     "would wrap the 32-bit counter of its dropout mask");
 }
@@ -72,12 +76,11 @@ bool survives_blind_tiles(const Problem& problem) {
          (left < 0 || problem.queries.rows + shift - left <= problem.keys.rows);
 }
 
-void check_window(const Call& call, Reasons& reasons) {
-  const Problem& problem = call.problem;
+void check_window(const Problem& problem, Reasons& reasons) {
   reasons.refuse_if(!diagonal_shift(problem) && !is_causal(problem),
                     "anchors a window at the top left, so it needs the same cu_seqlens tensor for "
                     "queries and keys");
-  reasons.refuse_if(call.pass == NVTE_ATTN_FORWARD && !survives_blind_tiles(problem),
+  reasons.refuse_if(!survives_blind_tiles(problem),
                     "its forward mishandles queries that the mask may leave without a key");
 }
 
@@ -99,16 +102,17 @@ void check_bias(const Call& call, Reasons& reasons) {
 
 }  // namespace
 
+// Its backward reads no output residual, so it would undo the precision of our own forward. Hence
+// the forward's limits hold for both passes.
 void check_limits(const Call& call, const Library& library, Reasons& reasons) {
   const Problem& problem = call.problem;
   amd::check_shared_features(problem, reasons);
   reasons.refuse_if(problem.bias_type == NVTE_ALIBI, "takes no ALiBi");
   reasons.refuse_if(problem.d_lse.data != nullptr, "takes no gradient of the log-sum-exp");
-  reasons.refuse_if(call.pass == NVTE_ATTN_FORWARD && is_decoding(problem),
-                    "does not split the keys of a few queries over the GPU");
+  reasons.refuse_if(is_decoding(problem), "does not split the keys of a few queries over the GPU");
   check_sizes(problem, library, reasons);
   if (has_lengths(problem)) check_lengths(problem, library, reasons);
-  if (has_window(problem)) check_window(call, reasons);
+  if (has_window(problem)) check_window(problem, reasons);
   if (problem.bias_type == NVTE_POST_SCALE_BIAS) check_bias(call, reasons);
   if (reasons.empty()) amd::check_layouts(problem, reasons);
 }

@@ -1,4 +1,4 @@
-target_sources(transformer_engine_rocm PRIVATE fixups.cpp limits.cpp steps.cpp)
+target_sources(transformer_engine_rocm PRIVATE centring.cpp fixups.cpp limits.cpp steps.cpp)
 
 set(architectures ${NVTE_GPU_ARCHS})
 if(USE_FUSED_ATTN_AOTRITON)
@@ -17,7 +17,7 @@ foreach(architecture IN LISTS architectures)
   add_custom_command(
     OUTPUT ${images}/${architecture}/index.txt
     COMMAND ${Python_EXECUTABLE} -m common.amd.images --arch ${architecture} --output ${images}
-    DEPENDS ${image_sources}
+    DEPENDS ${image_sources} ${PROJECT_SOURCE_DIR}/aotriton/kernels/residual.py
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     COMMENT "Compiling the ${architecture} fix-up kernels"
     VERBATIM)

@@ -6,10 +6,7 @@ namespace te_rocm::amd {
 namespace {
 
 // As in images/fixup_kernels.py.
-constexpr int64_t kRows = 32;
 constexpr int64_t kZeroWidth = 8192;
-
-Grid row_grid(const View& view) { return {ceil_div(view.rows, kRows), view.heads, view.batch}; }
 
 // How far a row of the side reaches before and after its diagonal.
 std::pair<int64_t, int64_t> reach(const Problem& problem, bool of_queries) {
@@ -94,11 +91,11 @@ const float* Fixups::default_slopes() const {
   return slopes;
 }
 
-void Fixups::finish_forward(const View& out, const View& raw_lse) const {
+void Fixups::finish_forward(const View& out, const View& raw_lse, bool has_residual) const {
   steps_.add_fixup("finish_rows", row_grid(out),
                    side_arguments(Side::kQueries)
                        .add(out, out.channels, raw_lse, problem_.lse, problem_.lse_residual)
-                       .add(problem_.out_residual, has_dense_bias(problem_)));
+                       .add(problem_.out_residual, has_dense_bias(problem_), has_residual));
 }
 
 Statistics Fixups::prepare_backward(const Operands& operands, bool computes_delta) const {

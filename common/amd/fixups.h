@@ -1,4 +1,4 @@
-// Adds our small kernels of images/fixup_kernels.py before and after one of AMD's.
+// Adds our small kernels of images/ before and after one of AMD's.
 #pragma once
 
 #include "amd/steps.h"
@@ -28,6 +28,9 @@ struct Statistics {
   View lse, delta;
 };
 
+// As in images/rows.py.
+inline Grid row_grid(const View& view) { return {ceil_div(view.rows, 32), view.heads, view.batch}; }
+
 // A copy in the workspace.
 View contiguous_copy(const View& source, Order order, Steps& steps);
 
@@ -41,7 +44,9 @@ enum class Packing {
 
 class Fixups {
  public:
-  // Mends the offsets, if there are any.
+  enum class Side { kQueries, kKeys };
+
+  // Checks and mends the offsets, if there are any.
   Fixups(const Problem& problem, Steps& steps, Packing packing = Packing::kByRow);
 
   // Room for `channels` fp32 values for each query, in the layout that AITER assumes.
@@ -50,7 +55,8 @@ class Fixups {
   void zero(const View& contiguous, int64_t copies = 1) const;
   const float* default_slopes() const;
 
-  void finish_forward(const View& out, const View& raw_lse) const;
+  // Unless the kernel has written the output's residual, that becomes zeros.
+  void finish_forward(const View& out, const View& raw_lse, bool has_residual = false) const;
 
   // For a kernel that computes delta itself, pass false: that is then only allocated.
   Statistics prepare_backward(const Operands& operands, bool computes_delta = true) const;
@@ -60,12 +66,11 @@ class Fixups {
   void finish_query_gradient(const View& target, const View& source, int64_t copies = 1) const;
   void finish_key_gradient(const View& target, const View& per_head) const;
 
+  Arguments side_arguments(Side side) const;
+
   Offsets queries, keys;
 
  private:
-  enum class Side { kQueries, kKeys };
-
-  Arguments side_arguments(Side side) const;
   bool every_row_meets_another(Side side) const;
   void finish_gradient(Side side, const View& target, const View& source, int64_t parts,
                        int64_t part_stride) const;

@@ -70,6 +70,10 @@ void check_layouts(const Problem& problem, Reasons& reasons) {
     reasons.refuse_if(!is_readable(*view), "needs the rows of ", view->name, " aligned to ",
                       kVectorBytes, " bytes, and apart");
   }
+  const View residual = residual_of(problem, out);
+  const int64_t strides = residual.batch_stride | residual.head_stride | residual.row_stride;
+  reasons.refuse_if((reinterpret_cast<uintptr_t>(residual.data) | strides) % 8 != 0,
+                    "needs the rows of out_residual aligned to 8 bytes");
 }
 
 Operands readable_operands(const Problem& problem, Steps& steps) {

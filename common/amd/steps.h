@@ -31,6 +31,8 @@ class Arguments {
   void put(const Value& value) {
     if constexpr (std::is_base_of_v<Rows, Value>) {
       add(value.data, value.batch_stride, value.head_stride, value.row_stride);
+    } else if constexpr (std::is_same_v<Value, Arguments>) {
+      words_.insert(words_.end(), value.words_.begin(), value.words_.end());
     } else if constexpr (std::is_pointer_v<Value>) {
       put(reinterpret_cast<uintptr_t>(value));
     } else if constexpr (std::is_same_v<Value, float>) {

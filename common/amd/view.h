@@ -72,6 +72,11 @@ inline View view_of(const char* name, const Rows& rows, const Shape& shape) {
   return view;
 }
 
+inline View residual_of(const Problem& problem, Shape out) {
+  out.element_bytes = 1;
+  return view_of("out_residual", problem.out_residual, out);
+}
+
 struct Operands {
   explicit Operands(const Problem& p) {
     const auto shape = [&](const Sequences& side, int64_t heads, int64_t channels) {

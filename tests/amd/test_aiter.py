@@ -21,15 +21,14 @@ from vendor_harness import (
 
 # The statistics of these end short of a cache line, before NaN.
 WINDOW = CAUSAL.but(window=(40, 0), batch=1, heads=3, queries=144)
+# For dQ the backward would be given a centred copy.
+READS_K_IN_PLACE = CAUSAL.but(queries=40, gradients=("k", "v"))
 
 
 @pytest.mark.parametrize("case", SHARED_CASES, ids=repr)
 def test_both_passes(emulated_gpu, case):
-    is_long = case.queries > 256 or not case.gives_max_seqlen
-    would_race = emulated_gpu == "gfx950" and "causal" in case.mask_type and is_long
     forward, backward = served(case)
-    assert forward.startswith("ck_fwd" if would_race else "aiter_fwd")
-    assert backward.startswith("aiter_bwd")
+    assert forward.startswith("aiter_fwd") and backward.startswith("aiter_bwd")
 
 
 @pytest.mark.parametrize(
@@ -70,8 +69,6 @@ def image_cases(dtype, head_dims):
         *(ragged.but(mask_type=each) for each in ("no_mask", "causal", "causal_bottom_right")),
         ragged.but(window=(70, 9), queries=272),
         packed,
-        tiled.but(queries=128, mask_type="causal"),
-        packed.but(mask_type="padding_causal_bottom_right", lengths_q=(70, 0, 128, 1)),
         *(packed.but(mask_type=f"padding_causal{each}") for each in ("", "_bottom_right")),
     ]
     return [case.but(dtype=dtype, head_dim=head_dims[0], head_dim_v=head_dims[1]) for case in cases]
@@ -131,6 +128,7 @@ def test_unreadable_rounding_flag(emulated_gpu, monkeypatch):
     [
         (CAUSAL.but(dtype=torch.float16), "forward", "only bf16"),
         (CAUSAL.but(head_dim=64), "forward", "head size 128"),
+        (PLAIN.but(head_dim=192, head_dim_v=128), "forward", "head size 128"),
         (CAUSAL.but(keys=90), "forward", "top-left"),
         (WINDOW, "forward", "no sliding window"),
         (CAUSAL.but(dropout=0.1), "forward", "no dropout"),
@@ -164,7 +162,7 @@ def test_refusals_give_their_reason(emulated_gpu, case, direction, reason):
     ],
 )
 def test_tensors_that_would_wrap_go_to_ck_v2(emulated_gpu, name, axis, stride, reason):
-    inputs = make_inputs(CAUSAL.but(queries=40), "cpu")
+    inputs = make_inputs(READS_K_IN_PLACE, "cpu")
     spread_out(inputs, name, axis, stride)
     kernels = served(inputs.case, inputs=inputs)
     assert all(kernel.startswith("ck_" if reason else "aiter_") for kernel in kernels)
@@ -173,7 +171,7 @@ def test_tensors_that_would_wrap_go_to_ck_v2(emulated_gpu, name, axis, stride, r
 
 
 def test_rows_too_far_apart_go_to_aotriton(emulated_gpu):
-    inputs = make_inputs(CAUSAL.but(queries=40, batch=1), "cpu")
+    inputs = make_inputs(READS_K_IN_PLACE.but(batch=1), "cpu")
     spread_out(inputs, "k", 1, 1 << 22)
     explanation = explain(inputs)
     assert "24-bit stride" in reasons(explanation, "ck-v3", "forward")

@@ -3,12 +3,14 @@
 import itertools
 import shutil
 
+import emulation
 import pytest
 import torch
-from judge import FUSED, Target, assert_served_result, make_inputs, run
+from judge import FUSED, make_inputs, run
 from vendor_harness import (
     BOTTOM_RIGHT,
     CAUSAL,
+    CROSS_PACKED,
     IMAGES,
     PACKED,
     PADDED,
@@ -16,6 +18,7 @@ from vendor_harness import (
     explain,
     reasons,
     served,
+    served_by_pair,
     with_low_scores,
 )
 
@@ -29,15 +32,7 @@ VENDORS = ("ck-v3", "ck-v2")
     "case", [BOTTOM_RIGHT.but(keys=90, lse=True), PACKED.but(gaps=True)], ids=repr
 )
 def test_any_backward_follows_any_forward(emulated_gpu, case, first, second):
-    def forward(**arguments):
-        with Target(first, "cpu").chosen_by_flags():
-            return te.attention(**arguments)
-
-    inputs = make_inputs(case, "cpu")
-    with te.record_attention() as calls, Target(second, "cpu").chosen_by_flags():
-        results = run(inputs, None, forward)
-    assert [call.backend for call in calls] == [first, second]
-    assert_served_result(inputs, results, calls)
+    served_by_pair(make_inputs(case, "cpu"), first, second)
 
 
 @pytest.mark.parametrize("backend", VENDORS)
@@ -47,12 +42,57 @@ def test_any_backward_follows_any_forward(emulated_gpu, case, first, second):
     [(0, 300, 20, 340, 1), (-5, 70, 9000, 9001, 2**31 - 1), (2**31 - 1, -(2**31), 0, 700, 0)],
 )
 def test_bad_offsets_stay_inside_the_tensors(emulated_gpu, backend, case, offsets):
-    """The emulator stops at an access outside them, and the library does not look at offsets."""
+    """The emulator stops at an access outside them."""
     inputs = make_inputs(case, "cpu")
     for tensor in (*inputs.tensors.values(), inputs.d_out):
         tensor.detach().nan_to_num_()
     inputs.length_arguments["cu_seqlens_q"].copy_(torch.tensor(offsets))
-    assert all(result.isfinite().all() for result in run(inputs, backend).values())
+    with emulation.running_past_traps():
+        assert all(result.isfinite().all() for result in run(inputs, backend).values())
+
+
+GAPS = CROSS_PACKED.but(slot_multiple=64)
+MANY = PACKED.but(batch=70, lengths_q=(2,) * 69 + (20,), heads=1)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("backend", VENDORS)
+@pytest.mark.parametrize(
+    ("case", "name", "entry", "value"),
+    [
+        (PACKED, "q", 0, -1),
+        (PACKED, "q", 2, 69),
+        (PACKED, "q", 4, 323),
+        (PACKED, "q", 3, 322),
+        (PADDED, "q", 0, -1),
+        (PADDED, "q", 2, 149),
+        (PADDED, "q", 1, 151),
+        (PADDED, "q", 3, 301),
+        (PADDED, "q", 3, -(2**31)),
+        (MANY, "q", 68, 133),
+        (GAPS, "kv", 4, 400),
+        (GAPS, "kv_padded", 0, -1),
+        (GAPS, "kv_padded", 2, 288),
+        (GAPS, "kv_padded", 3, 319),
+        (GAPS, "q_padded", 4, 449),
+    ],
+    ids=repr,
+)
+def test_offsets_that_the_cpu_refuses_fail_an_assertion(backend, case, name, entry, value):
+    inputs = make_inputs(case, "cpu")
+    inputs.length_arguments[f"cu_seqlens_{name}"][entry] = value
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        run(inputs, "ck-v2")
+    with emulation.emulated("gfx942"), pytest.raises(RuntimeError, match="assertion failed"):
+        run(inputs, backend)
+
+
+def test_the_backward_checks_the_offsets_too(emulated_gpu):
+    inputs = make_inputs(PACKED, "cpu")
+    out = te.attention(**inputs.arguments())
+    inputs.length_arguments["cu_seqlens_q"].data[2] = 69
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        out.backward(inputs.d_out)
 
 
 @pytest.mark.parametrize("backend", VENDORS)

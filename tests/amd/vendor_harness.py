@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from judge import Case, assert_served_result, make_inputs, run
+from judge import Case, Target, assert_served_result, formula, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm import _native
@@ -60,6 +60,20 @@ def served(case, backend=None, inputs=None):
     return [call.kernel for call in calls]
 
 
+def served_by_pair(inputs, first, second):
+    """Judges one backend's forward with another's backward, and returns the results."""
+
+    def forward(**arguments):
+        with Target(first, "cpu").chosen_by_flags():
+            return te.attention(**arguments)
+
+    with te.record_attention() as calls, Target(second, "cpu").chosen_by_flags():
+        results = run(inputs, None, forward)
+    assert [call.backend for call in calls] == [first, second]
+    assert_served_result(inputs, results, calls)
+    return results
+
+
 def explain(inputs):
     with mock.patch.object(_dispatch, "attend", lambda p: (_dispatch.explain(p), None, None)):
         return te.attention(**inputs.arguments())
@@ -77,6 +91,34 @@ def spread_out(inputs, name, axis, stride):
     strides[axis] = stride
     view = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype)
     inputs.tensors[name] = view.copy_(tensor.detach()).requires_grad_()
+
+
+def with_shared_parts(case):
+    """Inputs whose tokens share most of their length, as a deep model's do."""
+    inputs = make_inputs(case, "cpu")
+    for name, own, shared in (("q", 0.3, 1), ("k", 0.3, 2), ("v", 0.1, 1)):
+        tensor = formula.as_bhsd(inputs.tensors[name].detach(), case.format)
+        for sequence in inputs.sequences:
+            tokens = sequence.queries if name == "q" else sequence.keys
+            part = shared * torch.randn(tensor.shape[1], 1, tensor.shape[3])
+            rows = own * tensor[tokens.entry, :, tokens.rows] + part
+            tensor[tokens.entry, :, tokens.rows] = rows.to(case.dtype)
+    return inputs
+
+
+def with_a_sink(inputs, logit):
+    """Makes every query of a bshd batch give key 0 that logit, beyond what the others get."""
+    q, k = (inputs.tensors[name].detach() for name in "qk")
+    q[..., 0], k[..., 0] = 4, 0
+    k[:, 0] = k.mean(1)
+    k[:, 0, :, 0] = logit * inputs.case.head_dim**0.5 / 4
+    return inputs
+
+
+def assert_dq_is_as_accurate_as_plain(inputs, results):
+    """In the mean, which the first rows of a causal call do not dominate."""
+    true, plain = (formula.evaluate(inputs, t)["dq"] for t in (torch.float64, inputs.case.dtype))
+    assert (results["dq"] - true).norm() <= 1.5 * (plain - true).norm()
 
 
 def with_low_scores(case, score=-200.0):

@@ -172,6 +172,16 @@ def schedule(*, turn=TURN, reverse=False, eager_lds_loads=False):
         stand_in().emulator_set_schedule(TURN, False, False)
 
 
+@contextlib.contextmanager
+def running_past_traps():
+    """On an AMD GPU, goes on after a failed assertion, to show what the later kernels would do."""
+    stand_in().emulator_run_past_traps(True)
+    try:
+        yield
+    finally:
+        stand_in().emulator_run_past_traps(False)
+
+
 def complaints(image):
     """Why some instructions of an image could not run, a line for each reason."""
     return stand_in().emulator_complaints(image).decode()

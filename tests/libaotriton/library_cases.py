@@ -9,7 +9,7 @@ BOTTOM_RIGHT = PLAIN.but(mask_type="causal_bottom_right", queries=70, keys=120)
 PACKED = PLAIN.but(format="thd", mask_type="padding_causal", batch=4, lengths_q=(70, 0, 111, 1))
 CROSS_PACKED = PACKED.but(mask_type="padding", lengths_kv=(100, 33, 0, 65))
 BIAS = PLAIN.but(keys=104, bias_type="post_scale_bias", bias_shape="bhqk")
-DROPOUT = CAUSAL.but(dropout=0.3)
+DROPOUT = CAUSAL.but(dropout=0.5)
 
 FOR_EVERY_RELEASE = [
     PLAIN,
@@ -41,7 +41,7 @@ FOR_EVERY_RELEASE = [
     BIAS.but(bias_shape="b11k", gradients=("q", "k", "v"), kv_heads=1),
     DROPOUT,
     DROPOUT.but(keys=77, heads=4, kv_heads=2),
-    PACKED.but(dropout=0.1),
+    PACKED.but(dropout=0.75),
 ]
 FOR_LATER_RELEASES = [
     CAUSAL.but(head_dim=56, head_dim_v=40),
@@ -51,7 +51,7 @@ FOR_LATER_RELEASES = [
     CROSS_PACKED.but(mask_type="padding_causal"),
     CROSS_PACKED.but(mask_type="padding_causal_bottom_right", lengths_kv=(3, 33, 90, 65)),
 ]
-# The library refuses the forward of these, and takes the backward.
+# The library refuses these.
 WITH_BLIND_ROWS = [
     BOTTOM_RIGHT.but(queries=128, keys=65),
     CAUSAL.but(queries=128, keys=65, window=(4, 0)),

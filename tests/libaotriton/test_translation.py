@@ -21,7 +21,13 @@ from library_cases import (
     WITH_BLIND_ROWS,
     whose,
 )
-from vendor_harness import explain, served
+from vendor_harness import (
+    assert_dq_is_as_accurate_as_plain,
+    explain,
+    served,
+    with_a_sink,
+    with_shared_parts,
+)
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.__main__ import main
@@ -80,7 +86,7 @@ def chosen_kernel(case, direction="forward"):
     ("release", "case"),
     [
         *(("0.11", case) for case in FOR_EVERY_RELEASE),
-        *(("0.12", case) for case in (*FOR_LATER_RELEASES, PLAIN, PACKED.but(dropout=0.1))),
+        *(("0.12", case) for case in (*FOR_LATER_RELEASES, PLAIN, PACKED.but(dropout=0.5))),
     ],
     ids=repr,
 )
@@ -90,12 +96,39 @@ def test_both_passes(use, release, case):
 
 
 @pytest.mark.parametrize("case", WITH_BLIND_ROWS, ids=repr)
-def test_its_backward_follows_our_forward(case):
-    assert whose(served(case)) == ["ours", "AMD's"]
+def test_its_backward_does_not_follow_our_forward(case):
+    assert whose(served(case)) == ["ours", "ours"]
 
 
 def test_our_backward_follows_its_forward():
     assert whose(served(PACKED.but(lse=True))) == ["AMD's", "ours"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [PLAIN.but(queries=200, batch=1), PACKED.but(dtype=torch.float16, head_dim=96), BIAS],
+    ids=repr,
+)
+def test_tokens_that_share_a_large_part(case):
+    inputs = with_shared_parts(case)
+    with te.record_attention() as calls:
+        results = run(inputs, None)
+    assert whose(call.kernel for call in calls) == ["AMD's"] * 2
+    assert_served_result(inputs, results, calls)
+    assert_dq_is_as_accurate_as_plain(inputs, results)
+
+
+@pytest.mark.parametrize(("dropout", "owner"), [(0.5, "AMD's"), (0.1, "ours")])
+def test_dropout_with_a_dominant_key(dropout, owner):
+    inputs = with_a_sink(make_inputs(PLAIN.but(dropout=dropout), "cpu"), 16)
+    assert whose(served(inputs.case, None, inputs)) == [owner] * 2
+
+
+def test_bad_offsets_fail_an_assertion():
+    inputs = make_inputs(PACKED, "cpu")
+    inputs.length_arguments["cu_seqlens_q"][2] = 69
+    with pytest.raises(RuntimeError, match=r"assertion failed.*mend_offsets"):
+        run(inputs, None)
 
 
 def test_rows_that_a_bias_hides():
@@ -134,6 +167,7 @@ def test_only_plain_calls_may_reach_its_assembly(plugins, case, index):
         ("0.11", BIAS.but(keys=101), "forward", "aligned"),
         ("0.11", BIAS.but(bias_shape="1hqk"), "backward", "broadcast bias"),
         ("0.11", BIAS.but(kv_heads=1), "backward", "another head"),
+        ("0.11", DROPOUT.but(dropout=0.1), "forward", "a power of two"),
         ("0.11", DROPOUT.but(lse=True), "forward", "no backward can follow"),
     ],
     ids=repr,
@@ -170,7 +204,7 @@ def test_flash_attn_marks_what_our_images_dropped():
     q, k = torch.randn(2, 1, 64, 2, 64, dtype=torch.bfloat16)
     one_hot = torch.eye(64, dtype=torch.bfloat16)[None, :, None].repeat(1, 1, 2, 1)
     with te.record_attention() as calls:
-        out, _, signed = flash_attn_func(q, k, one_hot, 0.3, return_attn_probs=True)
+        out, _, signed = flash_attn_func(q, k, one_hot, 0.5, return_attn_probs=True)
     assert whose(call.kernel for call in calls) == ["ours"]
     assert torch.equal(out.transpose(1, 2) > 0, signed >= 0)
 
@@ -178,6 +212,15 @@ def test_flash_attn_marks_what_our_images_dropped():
 def test_a_failure_names_the_way_out():
     with pytest.raises(RuntimeError, match="no image; NVTE_AOTRITON_USES_LIBRARY=0"):
         served(PLAIN.but(head_dim=24))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_its_causal_assembly_is_ruled_out_on_gfx950(use, tmp_path, direction):
+    use(install_stand_in(tmp_path, "0.12", f"gfx950_{direction}"))
+    (tmp_path / "aotriton.images" / "amd-gfx950").mkdir()
+    with emulation.emulated("gfx950"):
+        assert chosen_kernel(CAUSAL, direction).endswith("_triton")
+        assert not chosen_kernel(PLAIN, direction).endswith("_triton")
 
 
 def test_a_gpu_without_its_images():

@@ -54,8 +54,9 @@ def _memory_bytes() -> int:
     return memory
 
 
-def _digest(folder: Path) -> str:
+def _digest(folder: Path, without: str | None = None) -> str:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = [path for path in files if without is None or not path.match(without)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
@@ -87,7 +88,7 @@ class Compiler:
         for library in ("ocml.bc", "ockl.bc"):
             self._paths += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", f"{hip}/lib/{library}"]
         versions = self._run("--version").splitlines()[:1], importlib.metadata.version("triton")
-        self._key = f"{versions} {_digest(headers / 'ck_tile')} {_digest(DEVICE_SOURCES)}"
+        self._key = f"{versions} {_digest(headers / 'ck_tile')}"
 
     def _run(self, *arguments: str | Path) -> str:
         command = [self._clang, *arguments]
@@ -110,7 +111,10 @@ class Compiler:
 
     def image(self, instance: Instance) -> Image:
         options = _instance_options(instance, self._architecture)
-        key = f"{self._key} {instance.direction} {options}"
+        sources = _digest(
+            DEVICE_SOURCES, "backward*" if instance.direction == "fwd" else "forward*"
+        )
+        key = f"{self._key} {sources} {instance.direction} {options}"
         code = cached(key, functools.partial(self._compile, instance, options))
         facts: dict[str, str | int] = {
             "dtype": instance.dtype,

@@ -1,6 +1,7 @@
 // The ck-v3 backend on AMD GPUs.
 #include "aiter.h"
 
+#include "amd/centring.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm {
@@ -54,7 +55,7 @@ std::string rounding_suffix(const Call& call) {
 }  // namespace amd::aiter
 
 const Backend& ck_v3_amd_backend() {
-  static const auto& backend = *new amd::aiter::AiterBackend;
+  static const auto& backend = *new amd::WithCentredKeys(*new amd::aiter::AiterBackend);
   return backend;
 }
 

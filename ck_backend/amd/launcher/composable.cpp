@@ -2,7 +2,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "../device/arguments.h"
+#include "../device/forward_arguments.h"
+#include "amd/centring.h"
 #include "amd/fixups.h"
 #include "vendor_backend.h"
 
@@ -92,7 +93,8 @@ CkArguments shared_arguments(const Problem& problem, const Operands& operands,
   return arguments;
 }
 
-void add_instance(const Image& image, const Grid& grid, const CkArguments& arguments,
+template <typename Block>
+void add_instance(const Image& image, const Grid& grid, const Block& arguments,
                   VendorSteps& steps) {
   std::vector<uint64_t> words(sizeof(arguments) / sizeof(uint64_t));
   std::memcpy(words.data(), &arguments, sizeof(arguments));
@@ -103,7 +105,8 @@ void add_forward(const Problem& problem, const Operands& operands, const Image& 
                  VendorSteps& steps) {
   const Fixups fixups(problem, steps);
   const View lse = fixups.allocate_statistic("lse");
-  CkArguments arguments = shared_arguments(problem, operands, fixups);
+  CkForwardArguments arguments{shared_arguments(problem, operands, fixups),
+                               tensor_of(residual_of(problem, operands.out), problem.queries)};
   // The kernel reads on past a short row of k and multiplies that by zero, which keeps a NaN.
   if (problem.head_dim_qk < image.instance.head_dim &&
       operands.k.row_stride != problem.head_dim_qk) {
@@ -113,7 +116,7 @@ void add_forward(const Problem& problem, const Operands& operands, const Image& 
   arguments.lse = tensor_of(lse, problem.queries);
   const int64_t tiles = ceil_div(problem.queries.max_length, image.instance.own_rows);
   add_instance(image, {problem.heads, tiles, problem.batch}, arguments, steps);
-  fixups.finish_forward(operands.out, lse);
+  fixups.finish_forward(operands.out, lse, /*has_residual=*/true);
 }
 
 // ck_tile's own deterministic mode keeps a copy of dQ for every key tile, which is quadratic. Here
@@ -196,7 +199,7 @@ class ComposableBackend final : public VendorBackend {
 }  // namespace amd
 
 const Backend& ck_v2_amd_backend() {
-  static const auto& backend = *new amd::ComposableBackend;
+  static const auto& backend = *new amd::WithCentredKeys(*new amd::ComposableBackend);
   return backend;
 }
 

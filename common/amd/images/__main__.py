@@ -16,7 +16,10 @@ _SIDE = ("Side", *["*i32"] * 3, *["i64"] * 7)
 _OFFSETS = ("Offsets", "*i32", "*i32", "i64", "i64", "*i32", "*i32")
 _COLUMN = ("View", "*fp32", "i64", "i64", "i64")
 _UNALIGNED = ("View", "*i16", "i64", "i64", "i64")
+_RESIDUAL = ("View", "*i8:8", *["i64:8"] * 3)
+_SURVEY = ("Survey", "*fp32:16", "i64", "i64", "i64")
 _CHANNELS = "i64:8"
+_ONE_WAVE = ("mend_offsets", "default_slopes", "choose_centres")
 
 Parameter = str | tuple[str, ...]
 
@@ -27,9 +30,11 @@ def _matrix(dtype: str) -> Parameter:
 
 def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
     """The kernel and its parameters, by the image's name."""
+    finish = [_SIDE, _matrix("i16"), _CHANNELS, *[_COLUMN] * 3, _RESIDUAL, "i64", "i64"]
     found: dict[str, tuple[str, list[Parameter]]] = {
         "mend_offsets": ("mend_offsets", [_OFFSETS, _OFFSETS, "i64", "i64"]),
-        "finish_rows": ("finish_rows", [_SIDE, _matrix("i16"), _CHANNELS, *[_COLUMN] * 4, "i64"]),
+        "finish_rows": ("finish_rows", finish),
+        "choose_centres": ("choose_centres", [_SURVEY, "i64"]),
         "zero_dead_rows": ("zero_dead_rows", [_SIDE, _matrix("i16"), _CHANNELS]),
         "copy_rows": ("copy_rows", [_matrix("i16"), _UNALIGNED, "i64", _CHANNELS]),
         "zero": ("zero", ["*i16:16", "i64"]),
@@ -38,10 +43,18 @@ def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
         "libaotriton_dropout_mask": ("libaotriton_dropout_mask", ["*u8", "*i64", *["i64"] * 3]),
     }
     for dtype in ("fp16", "bf16"):
-        prepare = [_SIDE, _matrix(dtype), _matrix(dtype), _CHANNELS, *[_COLUMN] * 5, "i64"]
-        found[f"prepare_backward_{dtype}"] = ("prepare_backward", prepare)
+        matrix, columns = _matrix(dtype), [_COLUMN] * 2
+        prepare = [_SIDE, matrix, matrix, _CHANNELS, *columns, _RESIDUAL, *columns, "i64"]
+        for kernel, parameters in {
+            "prepare_backward": prepare,
+            "survey_keys": [_SIDE, _SIDE, matrix, _CHANNELS, *columns, "i64", _SURVEY],
+            "restore_query_gradient": [_SIDE, matrix, _COLUMN, _CHANNELS, "i64", "i64", _SURVEY],
+            "shift_keys": [_SIDE, matrix, matrix, _CHANNELS, _SURVEY],
+            "shift_lse": [_SIDE, *columns, matrix, _CHANNELS, "i64", "i64", _SURVEY],
+        }.items():
+            found[f"{kernel}_{dtype}"] = (kernel, parameters)
         for source in (dtype, "fp32"):
-            parts = [_SIDE, _matrix(dtype), _CHANNELS, _matrix(source), "i64", "i64:8"]
+            parts = [_SIDE, matrix, _CHANNELS, _matrix(source), "i64", "i64:8"]
             found[f"sum_parts_{source}_to_{dtype}"] = ("sum_parts", parts)
     return found
 
@@ -52,23 +65,24 @@ def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from . import fixup_kernels
+    from . import centring, fixup_kernels, offsets
 
+    defined = vars(centring) | vars(fixup_kernels) | vars(offsets)
     promises = {}
 
     def resolve(parameter: Parameter, *path: int) -> Any:
         if isinstance(parameter, tuple):
             fields = (resolve(field, *path, n) for n, field in enumerate(parameter[1:]))
-            return getattr(fixup_kernels, parameter[0])(*fields)
+            return defined[parameter[0]](*fields)
         kind, _, multiple = parameter.partition(":")
         if multiple:
             promises[path] = [["tt.divisibility", int(multiple)]]
         return kind
 
-    kernel = getattr(fixup_kernels, kernel_name)
+    kernel = defined[kernel_name]
     kinds = [resolve(parameter, n) for n, parameter in enumerate(parameters)]
     source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), attrs=promises)
-    warps = 1 if kernel_name in ("mend_offsets", "default_slopes") else 4
+    warps = 1 if kernel_name in _ONE_WAVE else 4
     lanes = 64 if architecture.startswith("gfx9") else 32
     with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
         triton.knobs.cache.dir = scratch
@@ -82,8 +96,9 @@ def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -
 
 
 def _images(architecture: str) -> list[Image]:
-    here = Path(__file__)
-    digest = hashlib.sha256(here.read_bytes() + here.with_name("fixup_kernels.py").read_bytes())
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parents[2] / "aotriton/kernels/residual.py"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     key = f"{importlib.metadata.version('triton')} {digest.hexdigest()} {architecture}"
     images = []
     for name, (kernel, parameters) in _signatures().items():

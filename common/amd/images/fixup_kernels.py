@@ -1,17 +1,25 @@
-"""Our small kernels around AMD's, which make their results follow this library's rules.
-
-Every argument is 8 bytes wide, in the order in which fixups.cpp packs them. The row
-kernels' grid is (tiles of ROWS rows, heads, batch entries).
-"""
-
-from typing import NamedTuple
+"""Our small kernels around AMD's, which make their results follow this library's rules."""
 
 import triton
 import triton.language as tl
 
-ROWS = tl.constexpr(32)
-CHANNELS = tl.constexpr(64)
-SCAN_WIDTH = tl.constexpr(64)
+from aotriton.kernels.residual import with_residual
+
+from .rows import (
+    CHANNELS,
+    ROWS,
+    Side,
+    View,
+    at,
+    claim_rows,
+    fill_rows,
+    load_panel,
+    panel,
+    present,
+    seal_of,
+    sequence_length,
+)
+
 ZERO_WIDTH = tl.constexpr(8192)
 # AMD's kernels recompute weights from an fp32 log-sum-exp, and round a score and its row's maximum
 # differently. Up to here that moves a weight by about 1%; further on it moves it without bound.
@@ -19,174 +27,10 @@ LARGEST_LSE = tl.constexpr(2.0**17)
 NAN_IN_16_BITS = tl.constexpr(0x7FFF)
 
 
-class View(NamedTuple):
-    data: tl.tensor
-    batch_stride: tl.tensor
-    head_stride: tl.tensor
-    row_stride: tl.tensor
-
-
-class Offsets(NamedTuple):
-    """A side's sequences as the caller gave them, and the tables to write."""
-
-    given_starts: tl.tensor  # null unless packed
-    given_ends: tl.tensor  # null if every row is a token
-    rows: tl.tensor
-    max_length: tl.tensor
-    starts: tl.tensor
-    ends: tl.tensor
-
-
-class Side(NamedTuple):
-    """Position i meets the other side's from i + shift - before to i + shift + after."""
-
-    starts: tl.tensor  # null unless packed
-    ends: tl.tensor  # null if every row of both sides is a token
-    other_ends: tl.tensor
-    batch: tl.tensor
-    rows: tl.tensor
-    other_rows: tl.tensor
-    before: tl.tensor
-    after: tl.tensor
-    bottom_right: tl.tensor
-    sequence_stride: tl.tensor  # of the statistics of AMD's kernel; 0 if they go by row
-
-
-class Claim(NamedTuple):
-    """A program's rows."""
-
-    rows: tl.tensor
-    inside: tl.tensor
-    is_live: tl.tensor  # a token that meets any other
-    slots: tl.tensor  # in the statistics of AMD's kernel
-    has_slot: tl.tensor
-
-
-@triton.jit
-def _present(pointer: tl.tensor) -> tl.tensor:
-    return pointer.to(tl.int64) != 0
-
-
-@triton.jit
-def _clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, 0), limit)
-
-
-@triton.jit
-def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return tl.maximum(first, second)
-
-
-@triton.jit
-def _length(ends: tl.tensor, n: tl.tensor, wanted: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
-    wanted &= _present(ends)
-    length = tl.load(ends + n + 1, mask=wanted, other=0) - tl.load(ends + n, mask=wanted, other=0)
-    return tl.where(_present(ends), length, otherwise.to(tl.int32))
-
-
-@triton.jit
-def _mend(
-    side: Offsets, n: tl.tensor, inside: tl.tensor, lowest: tl.tensor, is_last: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Writes starts that rise from `lowest`. Returns lengths that fit, and the last start."""
-    rows = side.rows.to(tl.int32)
-    start, following = n * rows, (n + 1) * rows
-    if _present(side.given_starts):
-        start = _clamp(tl.load(side.given_starts + n, mask=inside, other=0), rows)
-        start = tl.maximum(tl.associative_scan(start, 0, _larger), lowest)
-        following = _clamp(tl.load(side.given_starts + n + 1, mask=inside, other=0), rows)
-        following = tl.maximum(following, start)
-    tl.store(side.starts + n, start, mask=n == 0)
-    is_stretched = is_last & _present(side.given_starts)
-    tl.store(side.starts + n + 1, tl.where(is_stretched, rows, following), mask=inside)
-    room = tl.minimum(following - start, side.max_length.to(tl.int32))
-    return _clamp(_length(side.given_ends, n, inside, rows), room), tl.max(start)
-
-
-@triton.jit
-def _accumulate(
-    ends: tl.tensor, n: tl.tensor, inside: tl.tensor, lengths: tl.tensor, total: tl.tensor
-) -> tl.tensor:
-    tl.store(ends + n, 0, mask=n == 0)
-    tl.store(ends + n + 1, total + tl.cumsum(lengths, 0), mask=inside)
-    return total + tl.sum(lengths)
-
-
-@triton.jit
-def mend_offsets(queries: Offsets, keys: Offsets, batch: tl.tensor, to_last_row: tl.tensor) -> None:
-    """AMD's kernels trust their offsets, so they get these, which stay inside the tensors.
-
-    A sequence that is empty on one side becomes empty on both.
-    """
-    query_start, key_start, query_total, key_total = 0, 0, 0, 0
-    for first in range(0, batch.to(tl.int32), SCAN_WIDTH):
-        n = first + tl.arange(0, SCAN_WIDTH)
-        inside = n < batch
-        is_last = (n + 1 == batch) & (to_last_row != 0)
-        query_lengths, query_start = _mend(queries, n, inside, query_start, is_last)
-        key_lengths, key_start = _mend(keys, n, inside, key_start, is_last)
-        is_used = (inside & (query_lengths > 0) & (key_lengths > 0)).to(tl.int32)
-        query_total = _accumulate(queries.ends, n, inside, query_lengths * is_used, query_total)
-        key_total = _accumulate(keys.ends, n, inside, key_lengths * is_used, key_total)
-
-
-@triton.jit
-def _claim_rows(side: Side) -> Claim:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside = rows < side.rows
-    sequence, position = tl.full((ROWS,), 0, tl.int32) + tl.program_id(2), rows
-    if _present(side.starts):
-        candidates = side.batch.to(tl.int32)
-        while candidates > 1:
-            half = candidates // 2
-            sequence += tl.where(tl.load(side.starts + sequence + half) <= rows, half, 0)
-            candidates -= half
-        position = rows - tl.load(side.starts + sequence)
-    length = _length(side.ends, sequence, inside, side.rows)
-    other_length = _length(side.other_ends, sequence, inside, side.other_rows)
-    diagonal = position + tl.where(side.bottom_right != 0, other_length - length, 0)
-    meets = (diagonal + side.after >= 0) & (diagonal - side.before < other_length)
-    is_token = inside & (position >= 0) & (position < length)
-    by_row = side.sequence_stride == 0
-    slots = tl.where(by_row, rows, sequence * side.sequence_stride + position)
-    return Claim(rows, inside, is_token & meets, slots, tl.where(by_row, inside, is_token))
-
-
-@triton.jit
-def _at(view: View, rows: tl.tensor) -> tl.tensor:
-    top = tl.program_id(2) * view.batch_stride + tl.program_id(1) * view.head_stride
-    return view.data + top + rows * view.row_stride
-
-
-@triton.jit
-def _panel(
-    view: View, rows: tl.tensor, wanted: tl.tensor, first: tl.tensor, channels: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    columns = first + tl.arange(0, CHANNELS)[None, :]
-    return _at(view, rows)[:, None] + columns, wanted[:, None] & (columns < channels)
-
-
-@triton.jit
-def _fill_rows(
-    view: View, rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor, values: tl.tensor
-) -> None:
-    for first in range(0, channels, CHANNELS):
-        addresses, exists = _panel(view, rows, wanted, first, channels)
-        tl.store(addresses, values[:, None].to(view.data.dtype.element_ty), mask=exists)
-
-
-@triton.jit
-def _load_panel(
-    view: View, rows: tl.tensor, wanted: tl.tensor, first: tl.tensor, channels: tl.tensor
-) -> tl.tensor:
-    addresses, exists = _panel(view, rows, wanted, first, channels)
-    return tl.load(addresses, mask=exists, other=0.0).to(tl.float32)
-
-
 @triton.jit
 def zero_dead_rows(side: Side, target: View, channels: tl.tensor) -> None:
-    rows, inside, is_live, _, _ = _claim_rows(side)
-    _fill_rows(target, rows, inside & ~is_live, channels, tl.zeros_like(rows))
+    rows, inside, is_live, _, _, _ = claim_rows(side)
+    fill_rows(target, rows, inside & ~is_live, channels, tl.zeros_like(rows))
 
 
 @triton.jit
@@ -199,24 +43,28 @@ def finish_rows(
     lse_residual: View,
     out_residual: View,
     has_bias: tl.tensor,
+    has_residual: tl.tensor,
 ) -> None:
     """Hands over the log-sum-exp. Rows that see nothing become zeros, and those too large NaN.
 
     With a bias the forward kernels are right at any size, so only the backward is denied.
     """
-    rows, inside, is_live, slots, _ = _claim_rows(side)
-    values = tl.load(_at(raw_lse, slots), mask=is_live, other=0.0)
+    rows, inside, is_live, sequences, slots, _ = claim_rows(side)
+    values = tl.load(at(raw_lse, slots), mask=is_live, other=0.0)
     is_live &= ~((values < -1e38) & (has_bias != 0))
     is_too_large = is_live & ~(tl.abs(values) <= LARGEST_LSE)
     is_lost = is_too_large & (has_bias == 0)
     values = tl.where(is_lost, float("nan"), tl.where(is_live, values, float("-inf")))
-    tl.store(_at(lse, rows), values, mask=inside)
-    residuals = tl.where(is_too_large, float("nan"), 0.0)
-    tl.store(_at(lse_residual, rows), residuals, mask=inside & _present(lse_residual.data))
+    tl.store(at(lse, rows), values, mask=inside)
+    seals = seal_of(values, sequence_length(side.other_ends, sequences, inside, side.other_rows))
+    residuals = tl.where(is_too_large, float("nan"), tl.where(is_live, seals, 0.0))
+    tl.store(at(lse_residual, rows), residuals, mask=inside & present(lse_residual.data))
     fills = tl.where(is_lost, NAN_IN_16_BITS, 0)
-    _fill_rows(out, rows, inside & (is_lost | ~is_live), channels, fills)
-    if _present(out_residual.data):
-        _fill_rows(out_residual, rows, inside, channels, tl.zeros_like(rows))
+    is_replaced = inside & (is_lost | ~is_live)
+    fill_rows(out, rows, is_replaced, channels, fills)
+    if present(out_residual.data):
+        is_unknown = tl.where(has_residual != 0, is_replaced, inside)
+        fill_rows(out_residual, rows, is_unknown, channels, tl.zeros_like(rows))
 
 
 @triton.jit
@@ -224,9 +72,7 @@ def _is_nonzero(view: View, rows: tl.tensor, wanted: tl.tensor, channels: tl.ten
     counts = tl.zeros_like(rows)
     if tl.sum(wanted.to(tl.int32)) > 0:
         for first in range(0, channels, CHANNELS):
-            counts += tl.sum(
-                (_load_panel(view, rows, wanted, first, channels) != 0).to(tl.int32), 1
-            )
+            counts += tl.sum((load_panel(view, rows, wanted, first, channels) != 0).to(tl.int32), 1)
     return counts > 0
 
 
@@ -247,25 +93,29 @@ def prepare_backward(
 
     Composable Kernel takes delta times the share that dropout keeps, kept_draws / 256.
     """
-    rows, _, is_live, slots, has_slot = _claim_rows(side)
-    values = tl.load(_at(lse, rows), mask=is_live, other=float("-inf"))
+    rows, _, is_live, _, slots, has_slot = claim_rows(side)
+    values = tl.load(at(lse, rows), mask=is_live, other=float("-inf"))
     is_live = values != float("-inf")
-    from_lse = tl.load(_at(d_lse, rows), mask=is_live & _present(d_lse.data), other=0.0)
+    from_lse = tl.load(at(d_lse, rows), mask=is_live & present(d_lse.data), other=0.0)
     is_too_large = is_live & ~(tl.abs(values) <= LARGEST_LSE)
     is_lost = is_too_large & (_is_nonzero(d_out, rows, is_too_large, channels) | (from_lse != 0))
     is_live &= ~is_too_large
     # With +inf a row's weights recompute as zeros.
     values = tl.where(is_lost, float("nan"), tl.where(is_live, values, float("inf")))
-    tl.store(_at(raw_lse, slots), values, mask=has_slot)
-    if _present(delta.data):
+    tl.store(at(raw_lse, slots), values, mask=has_slot)
+    if present(delta.data):
         products = tl.zeros((ROWS, CHANNELS), tl.float32)
         for first in range(0, channels, CHANNELS):
-            output = _load_panel(out, rows, is_live, first, channels)
-            if _present(out_residual.data):
-                output += _load_panel(out_residual, rows, is_live, first, channels)
-            products += output * _load_panel(d_out, rows, is_live, first, channels)
+            addresses, wanted = panel(out, rows, is_live, first, channels)
+            codes, has_code = panel(
+                out_residual, rows, is_live & present(out_residual.data), first, channels
+            )
+            output = with_residual(
+                tl.load(addresses, mask=wanted, other=0.0), tl.load(codes, mask=has_code, other=0)
+            )
+            products += output * load_panel(d_out, rows, is_live, first, channels)
         kept_share = kept_draws.to(tl.int32) / 256
-        tl.store(_at(delta, slots), (tl.sum(products, 1) - from_lse) * kept_share, mask=has_slot)
+        tl.store(at(delta, slots), (tl.sum(products, 1) - from_lse) * kept_share, mask=has_slot)
 
 
 @triton.jit
@@ -278,13 +128,13 @@ def sum_parts(
     part_stride: tl.tensor,
 ) -> None:
     """Adds up a gradient in a fixed order, with zeros in the rows that meet nothing."""
-    rows, inside, is_live, _, _ = _claim_rows(side)
+    rows, inside, is_live, _, _, _ = claim_rows(side)
     for first in range(0, channels, CHANNELS):
-        addresses, wanted = _panel(source, rows, is_live, first, channels)
+        addresses, wanted = panel(source, rows, is_live, first, channels)
         total = tl.zeros((ROWS, CHANNELS), tl.float32)
         for part in range(parts):
             total += tl.load(addresses + part * part_stride, mask=wanted, other=0.0).to(tl.float32)
-        results, exists = _panel(target, rows, inside, first, channels)
+        results, exists = panel(target, rows, inside, first, channels)
         tl.store(results, total.to(target.data.dtype.element_ty), mask=exists)
 
 
@@ -292,8 +142,8 @@ def sum_parts(
 def copy_rows(target: View, source: View, row_count: tl.tensor, channels: tl.tensor) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     for first in range(0, channels, CHANNELS):
-        values, wanted = _panel(source, rows, rows < row_count, first, channels)
-        copies, _ = _panel(target, rows, rows < row_count, first, channels)
+        values, wanted = panel(source, rows, rows < row_count, first, channels)
+        copies, _ = panel(target, rows, rows < row_count, first, channels)
         tl.store(copies, tl.load(values, mask=wanted), mask=wanted)
 
 

@@ -105,6 +105,7 @@ class Grid {
         if (instruction.opcode == nullptr) throw Fault(instruction.complaint);
         if (++executed_ == kMostInstructions) throw Fault("the wave seems never to end");
         wave.pc = instruction.next_address;
+        if (dispatch_.schedule.runs_past_traps && instruction.text.starts_with("s_trap")) continue;
         wave.scoreboard.issue(instruction);
         instruction.opcode->execute(wave, instruction);
       } catch (const std::exception& error) {

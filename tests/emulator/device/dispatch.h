@@ -11,6 +11,7 @@ struct Schedule {
   int turn = 64;          // Instructions by which one wave may get ahead of the others.
   bool reversed = false;  // The last workgroup and the last wave go first.
   bool eager_lds_loads = false;
+  bool runs_past_traps = false;  // As later kernels may, until the runtime stops the queue.
 };
 
 struct Dispatch {

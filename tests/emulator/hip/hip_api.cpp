@@ -285,7 +285,12 @@ void emulator_reclaim(const void* start) {
 
 void emulator_set_schedule(int turn, bool reversed, bool eager_lds_loads) {
   const std::lock_guard lock(machine.mutex);
-  machine.schedule = {turn, reversed, eager_lds_loads};
+  machine.schedule = {turn, reversed, eager_lds_loads, machine.schedule.runs_past_traps};
+}
+
+void emulator_run_past_traps(bool runs) {
+  const std::lock_guard lock(machine.mutex);
+  machine.schedule.runs_past_traps = runs;
 }
 
 // A line for each reason why some instruction of an image could not run.

@@ -94,7 +94,9 @@ void add_packed(OpcodeTable& table) {
   table.add("v_pk_mul_f16", packed<f16>(multiply));
   table.add("v_pk_fma_f16", packed<f16>([](f64 a, f64 b, f64 c) { return a * b + c; }));
   table.add("v_pk_add_u16", packed<u16>(add));
-  table.add("v_pk_sub_u16", packed<u16>([](u16 a, u16 b, u16) { return a - b; }));
+  for (const char* name : {"v_pk_sub_u16", "v_pk_sub_i16"}) {
+    table.add(name, packed<u16>([](u16 a, u16 b, u16) { return a - b; }));
+  }
   table.add("v_pk_max_i16", packed<i16>([](i16 a, i16 b, i16) { return std::max(a, b); }));
   table.add("v_pk_lshlrev_b16", packed<u16>([](u16 n, u16 a, u16) { return a << n % 16; }));
   table.add("v_pk_lshrrev_b16", packed<u16>([](u16 n, u16 a, u16) { return a >> n % 16; }));

@@ -1,0 +1,43 @@
+// Keeps dQ accurate after a forward that writes no output residual.
+//
+// The rounding of out puts an error into each row's out . d_out, and dQ gets that error times the
+// row's average key. Where the keys and the values each share a large part, that is as large as dQ.
+// Taking one vector from all keys of a sequence changes no weight, only the log-sum-exp, so the
+// backward is given keys without their mean. That holds only if these are all of a row's keys,
+// which under context parallelism they are not; seal_of in images/rows.py tells.
+#pragma once
+
+#include "core/backend.h"
+
+namespace te_rocm::amd {
+
+// The same backend, with that done before each backward that may need it.
+class WithCentredKeys final : public Backend {
+ public:
+  explicit WithCentredKeys(const Backend& inner) : inner_(inner) {}
+
+  Plan plan(const Call& call) const override;
+  void launch(const Call& call, void* workspace, void* stream) const override;
+
+  bool reads_pages() const override { return inner_.reads_pages(); }
+  bool reads_fp8() const override { return inner_.reads_fp8(); }
+  Plan plan_cast(const Problem& cast) const override { return inner_.plan_cast(cast); }
+  void launch_cast(const Problem& cast, void* workspace, void* stream) const override {
+    inner_.launch_cast(cast, workspace, stream);
+  }
+  NVTEAttnDropoutFamily dropout_family() const override { return inner_.dropout_family(); }
+  void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {
+    inner_.write_dropout_mask(call, keep, stream);
+  }
+
+ private:
+  const Backend& inner_;
+};
+
+template <const Backend& (*kFactory)()>
+const Backend& with_centred_keys() {
+  static const auto& backend = *new WithCentredKeys(kFactory());
+  return backend;
+}
+
+}  // namespace te_rocm::amd
