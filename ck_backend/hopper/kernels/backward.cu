@@ -176,10 +176,15 @@ class Consumer {
       packed_weights.round_from(weights);
       packed_weights.pin();
       mend_whole(d_weights, whole);
-    } else if (kKeepsExactWeights && has_copy) {
+    } else if (kKeepsExactWeights && kHasBias && has_copy) {
       mend_copies(d_weights, packed_weights);
     }
     d_scores.round_from(d_weights);
+    // Where the mending stands decides whether ptxas spills, and a bias wants it earlier.
+    if (kKeepsExactWeights && !kHasBias && has_copy) {
+      mend_copies(d_weights, packed_weights);
+      d_scores.round_from(d_weights);
+    }
     if (kHasBias && p_.bias.gradient_sums) {
       const int slot = bias_slot(p_.bias, batch_, at.head, first_key_, at.start);
       const auto add = [&] { BiasGradientSums(p_.bias.gradient_sums, slot, warp_).add(d_weights); };
