@@ -1,5 +1,6 @@
 #include "core/backend_list.h"
 
+#include "amd/centring.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm {
@@ -30,7 +31,8 @@ constexpr Entry kEntries[] = {
 #endif
 #ifdef NVTE_WITH_AOTRITON
     {NVTE_ATTN_AOTRITON, kNvidiaGpu, aotriton_backend},
-    {NVTE_ATTN_AOTRITON, kAmdGpu, aotriton_backend, nullptr, libaotriton_backend},
+    {NVTE_ATTN_AOTRITON, kAmdGpu, amd::with_centred_keys<aotriton_backend>, nullptr,
+     libaotriton_backend},
 #else
     {NVTE_ATTN_AOTRITON, kNvidiaGpu | kAmdGpu, nullptr,
      "not built; build with USE_FUSED_ATTN_AOTRITON=ON"},
