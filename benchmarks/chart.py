@@ -22,7 +22,7 @@ def main() -> None:
     timings = [Timing(**row) for row in report["rows"]]
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    figure.suptitle(f"{report['device']}: our speed over the fastest peer's, forward plus backward")
+    figure.suptitle(f"{report['device']}: both passes, against peers without FA3's backward or FA4")
     sets = {"Dense": DENSE, "Featured": FEATURED}
     for axes, (title, workloads) in zip(figure.subplots(1, 2), sets.items(), strict=True):
         measured = {w.name: [t for t in timings if t.workload == w.name] for w in workloads}

@@ -101,7 +101,7 @@ def check_saved(
 ) -> None:
     """`Module.to` and hooks can convert a saved tensor unseen, and kernels only get its address."""
     device = d_out.device
-    tensors = (*like_d_out, statistics, *problem[_BIAS + 1 : TENSOR_COUNT])
+    tensors: Any = (*like_d_out, statistics, *problem[_BIAS + 1 : TENSOR_COUNT])
     dtypes = (*[d_out.dtype] * len(like_d_out), torch.float32, *_OTHER_DTYPES)
     for tensor, dtype in zip(tensors, dtypes, strict=True):
         if tensor is not None and (tensor.dtype != dtype or tensor.device != device):

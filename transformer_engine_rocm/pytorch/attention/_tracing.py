@@ -39,7 +39,8 @@ def is_eager_call(problem: Problem) -> bool:
     """`is_eager` for all of a problem's tensors."""
     if not is_eager(problem.q, problem.k, problem.v):
         return False
-    for tensor in (*problem[3:TENSOR_COUNT], problem.page_table):
+    tensors: Any = (*problem[3:TENSOR_COUNT], problem.page_table)
+    for tensor in tensors:
         if tensor is not None and not is_plain(tensor):
             return False
     return True
@@ -47,10 +48,11 @@ def is_eager_call(problem: Problem) -> bool:
 
 def has_tangents(problem: Problem) -> bool:
     """Whether the call is differentiated in forward mode. A transform may hide its tangents."""
+    unpack: Any = forward_ad.unpack_dual
     return forward_ad._current_level >= 0 and (
         torch._C._are_functorch_transforms_active()
         or any(
-            tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+            tensor is not None and unpack(tensor).tangent is not None
             for tensor in problem[:TENSOR_COUNT]
         )
     )

@@ -148,6 +148,12 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     )
 
 
+def _padded(statistics: Tensor, problem: Problem) -> Tensor:
+    """With zeros for the output's residual, which beside FP8's error is not worth a forward."""
+    planes, *shape = _launch.output_shapes(problem)[1]
+    return torch.cat([statistics, statistics.new_zeros(planes - len(statistics), *shape)])
+
+
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     operands = Operands(*arguments[:_OPERAND_COUNT])
     dtype, d_out_format = arguments[_OPERAND_COUNT:_BEFORE_PROBLEM]
@@ -156,8 +162,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     gradients = only_wanted(results, wanted)
     if d_out_format is None:
         # The log-sum-exp is that of the rounded q and k, so the originals would not fit it.
-        buffers = (out, statistics, d_out, d_statistics, *gradients)
-        _launch.launch(operands.restored(problem, dtype), _launch.BACKWARD, buffers)
+        problem = operands.restored(problem, dtype)
+        buffers = (out, _padded(statistics, problem), d_out, d_statistics, *gradients)
+        _launch.launch(problem, _launch.BACKWARD, buffers)
         return results
     if problem.merge_heads:
         d_out = d_out.unflatten(-1, (-1, problem.v.shape[-1]))
