@@ -28,7 +28,8 @@ from aotriton.kernels.sequences import Span, Tile, span_of, tile_at
 from aotriton.kernels.softmax import recompute_weights
 from aotriton.kernels.statistics import RowStatistics, load_statistics, spread
 
-WHOLE_WEIGHT = tl.constexpr(1 - 2**-20)
+# The passes may sum a score in different orders, so a weight of 1 can come back a little less.
+WHOLE_IN_16_BITS, WHOLE_IN_FP32 = tl.constexpr(1 - 2**-14), tl.constexpr(1 - 2**-20)
 
 
 class QuerySide(NamedTuple):
@@ -109,7 +110,8 @@ def _differentiate(
     d_scores = weights * (d_weights - row.delta)
     # A key with all of a row's weight has d_weights = out . d_out, and the two were rounded
     # differently. Only d_lse is left of their difference, and beside it that rounding is nothing.
-    whole_weight = tl.where(present(p.d_lse.data), 2.0, WHOLE_WEIGHT)
+    WHOLE: tl.constexpr = WHOLE_IN_FP32 if IMAGE.dtype == "fp32" else WHOLE_IN_16_BITS
+    whole_weight = tl.where(present(p.d_lse.data), 2.0, WHOLE)
     d_scores = tl.where(weights > whole_weight, 0.0, d_scores)
     return kept_weights, d_scores, d_scores * cap_derivative
 

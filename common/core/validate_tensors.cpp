@@ -200,6 +200,7 @@ void validate_rows(const TensorChecker& check, Problem& p, Pass pass) {
   check.tokens("out", p.out, p.queries, p.heads, p.head_dim_v, result, kRequired);
   if (p.dtype == kNVTEFloat32)
     require_absent("out_residual", p.out_residual.data, "out has 16 bits");
+  if (is_fp8(p)) require_absent("out_residual", p.out_residual.data, "the operands have 16 bits");
   check.out_residual(p.out_residual, result);
   check.statistic("lse", p.lse, result, kRequired);
   check.statistic("lse_residual", p.lse_residual, result, kOptional);
@@ -213,7 +214,6 @@ void validate_rows(const TensorChecker& check, Problem& p, Pass pass) {
 }
 
 void validate_descales(const TensorChecker& check, const Problem& p, Pass pass) {
-  require_absent("out_residual", p.out_residual.data, "the operands have 16 bits");
   check.descale("fp8.q", p.fp8.q, p.heads);
   check.descale("fp8.k", p.fp8.k, p.kv_heads);
   check.descale("fp8.v", p.fp8.v, p.kv_heads);
