@@ -17,7 +17,7 @@ IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
 	--numprocesses auto --maxprocesses 8 --dist loadgroup
 
-NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml $(wildcard build_tools/*.cmake) \
+NATIVE_SOURCES := CMakeLists.txt setup.py pyproject.toml $(wildcard build_tools/*.*) \
 	$(sort $(shell find aotriton ck_backend common -type f -not -path '*/__pycache__/*'))
 CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip' -o -name '*.cu' -o -name '*.cuh')
@@ -61,7 +61,7 @@ asan: $(VENV)/extra-test
 
 images: $(VENV)/extra-test
 	for arch in $(IMAGE_ARCHS); do \
-		$(BIN)/python -m aotriton.compile --arch $$arch --output build/images || exit; \
+		$(BIN)/python -m aotriton.compile --arch $$arch --output build/images $(ARGS) || exit; \
 	done
 
 # It installs as `test` does, so that after that only the sm_90 images are left to build.

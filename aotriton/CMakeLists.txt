@@ -11,7 +11,8 @@ if(NOT NVTE_GPU_ARCHS)
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
-file(GLOB image_sources CONFIGURE_DEPENDS *.py kernels/*.py tuning/*.py tuning/*.json)
+file(GLOB image_sources CONFIGURE_DEPENDS *.py kernels/*.py tuning/*.py tuning/*.json
+  ${PROJECT_SOURCE_DIR}/build_tools/*.py)
 set(images ${CMAKE_CURRENT_BINARY_DIR}/aotriton.images)
 
 # One target for each architecture, chained, because each compiles on every core.

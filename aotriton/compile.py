@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import os
 import sys
-import zlib
 from collections.abc import Container, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -17,12 +15,8 @@ from aotriton.compiler import CompiledImage, cached, compile_image
 from aotriton.image import Image
 from aotriton.kernels.params import VERSION
 from aotriton.signature import FIELDS, PARAMS_BYTES
-
-INDEX_NAME = "index.txt"
-
-
-def default_jobs() -> int:
-    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+from build_tools.index import Entry, write_folder
+from build_tools.triton_images import default_jobs
 
 
 def compile_all(
@@ -44,16 +38,9 @@ def compile_all(
     return {image: done[image] for image in images if image in done}
 
 
-def _file_name(image: Image) -> str:
-    return image.name + (".hsaco" if image.is_amd else ".cubin")
-
-
-def _index_line(compiled: CompiledImage) -> str:
+def _entry(compiled: CompiledImage) -> Entry:
     image, facts = compiled.image, compiled.facts
     fields = {
-        "file": _file_name(image),
-        "bytes": len(compiled.code),
-        "crc32": zlib.crc32(compiled.code),
         "kernel": image.kernel,
         "dtype": image.dtype,
         "head_dim_qk": image.head_dim_qk,
@@ -68,19 +55,14 @@ def _index_line(compiled: CompiledImage) -> str:
         "spilled_bytes": facts.spilled_bytes,
         "tensor_maps": ",".join(facts.tensor_maps),
     }
-    return "image " + " ".join(f"{name}={value}" for name, value in fields.items())
+    return Entry(image.name + (".hsaco" if image.is_amd else ".cubin"), compiled.code, fields)
 
 
 def write_library(images: Sequence[CompiledImage], folder: Path) -> None:
     """The images and their index, as `launcher/image_library.cpp` reads them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for stale in (*folder.glob("*.cubin"), *folder.glob("*.hsaco")):
-        stale.unlink()
-    for compiled in images:
-        (folder / _file_name(compiled.image)).write_bytes(compiled.code)
     offsets = ",".join(str(field.offset) for field in FIELDS)
-    header = f"params version={VERSION} bytes={PARAMS_BYTES} images={len(images)} offsets={offsets}"
-    (folder / INDEX_NAME).write_text("\n".join([header, *map(_index_line, images)]) + "\n")
+    header = {"version": VERSION, "bytes": PARAMS_BYTES, "offsets": offsets}
+    write_folder(folder, [_entry(image) for image in images], header, "params")
 
 
 def main() -> None:

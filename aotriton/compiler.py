@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import hashlib
 import json
-import os
 import re
 import subprocess
-import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from aotriton.image import Image
@@ -30,6 +24,8 @@ from aotriton.kernels.fp8_cast import fp8_cast, fp8_descales, fp8_peaks
 from aotriton.kernels.fp8_forward import fp8_fwd
 from aotriton.kernels.statistics import bwd_dsink, bwd_preprocess
 from aotriton.signature import mapped_operands, triton_signature
+from build_tools import cache
+from build_tools.triton_images import compile_kernel, lanes_of, source_key
 
 _KERNELS = {
     kernel.__name__: kernel
@@ -71,13 +67,6 @@ class CompiledImage:
     code: bytes
 
 
-def _target(image: Image) -> GPUTarget:
-    if image.is_amd:
-        lanes = 64 if image.architecture.startswith("gfx9") else 32
-        return GPUTarget("hip", image.architecture, lanes)
-    return GPUTarget("cuda", int(image.architecture.removeprefix("sm_")), 32)
-
-
 def compile_with_triton(image: Image) -> Any:
     """Triton's own result, with every intermediate form in `.asm`."""
     options = {
@@ -90,15 +79,7 @@ def compile_with_triton(image: Image) -> Any:
     if image.tiling.max_registers and not image.is_amd:
         options["maxnreg"] = image.tiling.max_registers
     source = ASTSource(_KERNELS[image.kernel], **triton_signature(image))
-    # Triton's own cache would keep megabytes of intermediate forms for each image.
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        triton.knobs.cache.scope(),
-        triton.knobs.compilation.scope(),
-    ):
-        triton.knobs.cache.dir = scratch
-        triton.knobs.compilation.disable_line_info = True
-        return triton.compile(source, target=_target(image), options=options)
+    return compile_kernel(source, image.architecture, options)
 
 
 def _number_after(label: str, text: str) -> int:
@@ -131,63 +112,36 @@ def _launch_facts(image: Image, compiled: Any) -> LaunchFacts:
         *_, rows, channels = layout["block_size"]
         tensor_maps.append(f"{operand}:{rows}:{channels}:{(0, 32, 64, 128)[layout['swizzle']]}")
     return LaunchFacts(
-        metadata.num_warps * _target(image).warp_size,
+        metadata.num_warps * lanes_of(image.architecture),
         metadata.shared,
         *_registers_and_spills(image, compiled),
         tensor_maps,
     )
 
 
-@functools.cache
-def _meaning(module: str) -> tuple[str, list[str]]:
-    """A module's code without its comments and docstrings, and our modules that it imports."""
-    tree = ast.parse(Path(sys.modules[module].__file__ or "").read_bytes())
-    imported = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("aotriton."):
-            imported.append(str(node.module))
-    return ast.dump(tree), imported
+def _key(image: Image) -> str:
+    kernel = _KERNELS[image.kernel].__module__
+    return f"{source_key(__name__, kernel, 'aotriton.signature')} {image!r}"
 
 
-@functools.cache
-def _source_digest(kernel: str) -> str:
-    modules = [_KERNELS[kernel].__module__, "aotriton.signature"]
-    for module in modules:
-        modules += sorted(set(_meaning(module)[1]) - set(modules))
-    code = "".join(_meaning(module)[0] for module in (__name__, *modules))
-    return hashlib.sha256(code.encode()).hexdigest()
-
-
-def _cache_path(image: Image) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    key = f"{triton.__version__} {_source_digest(image.kernel)} {image!r}"
-    return home / "transformer_engine_rocm" / "images" / hashlib.sha256(key.encode()).hexdigest()
+def _decode(image: Image, entry: bytes) -> CompiledImage:
+    facts, code = entry.split(b"\n", 1)
+    return CompiledImage(image, LaunchFacts(**json.loads(facts)), code)
 
 
 def cached(image: Image) -> CompiledImage | None:
-    try:
-        header, code = _cache_path(image).read_bytes().split(b"\n", 1)
-        return CompiledImage(image, LaunchFacts(**json.loads(header)), code)
-    except (OSError, ValueError):
-        return None
+    entry = cache.look_up(_key(image))
+    return None if entry is None else _decode(image, entry)
 
 
 def compile_image(image: Image) -> CompiledImage:
-    try:
-        compiled = compile_with_triton(image)
-    except Exception as error:
-        raise RuntimeError(f"Triton could not compile {image.name} with {image.tiling}") from error
-    result = CompiledImage(image, _launch_facts(image, compiled), compiled.kernel)
-    path = _cache_path(image)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as entry:
-            entry.write(json.dumps(asdict(result.facts)).encode() + b"\n" + result.code)
-        Path(entry.name).replace(path)
-    except OSError:
-        pass  # A read-only home only costs the next build its head start.
-    return result
+    def make() -> bytes:
+        try:
+            compiled = compile_with_triton(image)
+        except Exception as error:
+            message = f"Triton could not compile {image.name} with {image.tiling}"
+            raise RuntimeError(message) from error
+        facts = json.dumps(asdict(_launch_facts(image, compiled)))
+        return facts.encode() + b"\n" + bytes(compiled.kernel)
+
+    return _decode(image, cache.cached(_key(image), make))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 class Feature(enum.IntFlag):
-    """What a call can need from an image. `launcher/params.h` has the same bits."""
+    """What a call can need from an image."""
 
     NONE = 0
     SEQUENCES = 1 << 0  # padded or packed

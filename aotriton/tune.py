@@ -16,11 +16,12 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from aotriton import manifest
-from aotriton.compile import compile_all, default_jobs, write_library
+from aotriton.compile import compile_all, write_library
 from aotriton.compiler import CompiledImage
 from aotriton.image import Image
 from aotriton.tuning import Rule, TuningTable, element_bits
 from aotriton.tuning.candidates import candidates
+from build_tools.triton_images import default_jobs
 
 # Tilings only reorder sums, so a larger difference means that one was compiled wrongly.
 _LARGEST_RELATIVE_DIFFERENCE = 0.02

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _launch
-from transformer_engine_rocm.pytorch.attention._problem import Problem
+from transformer_engine_rocm._attention.fused import launch
+from transformer_engine_rocm._attention.problem import Problem
 
 from .memory import _HEAD_DIM, _HEADS, _KV_HEADS, _peak_bytes
 
@@ -49,14 +49,14 @@ def measure(group: dist.ProcessGroup, mode: str, length: int, device: str) -> Co
     attention = te.DotProductAttention(
         _HEADS, _HEAD_DIM, _KV_HEADS, cp_group=group, cp_comm_type=mode
     )
-    launch, pairs = _launch.launch, []
+    run_pass, pairs = launch.launch, []
 
     def counting_launch(problem: Problem, direction: int, *rest: Any) -> int:
-        if direction == _launch.FORWARD:
+        if direction == launch.FORWARD:
             pairs.append(_visible_pairs(problem))
-        return launch(problem, direction, *rest)
+        return run_pass(problem, direction, *rest)
 
-    with mock.patch.object(_launch, "launch", counting_launch):
+    with mock.patch.object(launch, "launch", counting_launch):
         peak = _peak_bytes(lambda: torch.autograd.grad(attention(*inputs), inputs, d_out), device)
     return Cost(peak + sum(tensor.nbytes for tensor in (d_out, *inputs)), sum(pairs))
 

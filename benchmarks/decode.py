@@ -11,16 +11,16 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor
+from triton.testing import do_bench
 
 import transformer_engine_rocm.pytorch as te
 
 _STORES = ("tensors", "contiguous", "paged")
 _BYTES_IN_ROTATION = 1 << 29
-_ROUNDS, _STEPS_IN_A_ROUND = 5, 16
+_STEPS_IN_A_ROUND = 16
 _LARGEST_ERROR = 0.02
 
 Step = Callable[[], Tensor]
@@ -122,16 +122,7 @@ def _store_and_attend(
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    work()
-    times = []
-    for _ in range(_ROUNDS):
-        start, end = torch.Event(enable_timing=True), torch.Event(enable_timing=True)
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3)
-    return median(times)
+    return float(do_bench(work, return_mode="median")) / 1e3
 
 
 def _eager_and_graph_seconds(steps: Sequence[Step]) -> tuple[float, float]:

@@ -10,13 +10,14 @@ from statistics import median
 from unittest import mock
 
 import torch
+from triton.testing import do_bench
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _flash
+from transformer_engine_rocm._attention.plain import flash
 
 # Llama 3 8B
 _HIDDEN, _FFN, _HEADS, _KV_HEADS = 4096, 14336, 32, 8
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def stack(layers: int, backend: str | None) -> list[te.TransformerLayer]:
@@ -45,15 +46,13 @@ def step_ms(layers: list[te.TransformerLayer], length: int) -> float:
     rotation = te.RotaryPositionEmbedding(_HIDDEN // _HEADS)(length).cuda()
     leaves = [x, *(parameter for layer in layers for parameter in layer.parameters())]
 
-    start, end = torch.Event(enable_timing=True), torch.Event(enable_timing=True)
-    start.record()
-    hidden = x
-    for layer in layers:
-        hidden = layer(hidden, rotary_pos_emb=rotation)
-    torch.autograd.grad(hidden, leaves, x.detach())
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    def step() -> None:
+        hidden = x
+        for layer in layers:
+            hidden = layer(hidden, rotary_pos_emb=rotation)
+        torch.autograd.grad(hidden, leaves, x.detach())
+
+    return float(do_bench(step, return_mode="median"))
 
 
 def main() -> None:
@@ -66,11 +65,11 @@ def main() -> None:
 
     stacks = stack(args.layers, None), stack(args.layers, "flash")
     # The peer is PyTorch's kernel alone, without the passes that our fallback adds for precision.
-    mock.patch.object(_flash, "_centred", lambda k, v, side: (k, v, None)).start()
+    mock.patch.object(flash, "_centred", lambda k, v, side: (k, v, None)).start()
     print(f"{torch.cuda.get_device_name()}, {args.layers} layers, forward and backward")
     for length in args.lengths:
-        rounds = [[step_ms(layers, length) for layers in stacks] for _ in range(1 + _ROUNDS)]
-        ours, pytorch = map(median, zip(*rounds[1:], strict=True))
+        rounds = [[step_ms(layers, length) for layers in stacks] for _ in range(_ROUNDS)]
+        ours, pytorch = map(median, zip(*rounds, strict=True))
         print(
             f"{length:7} tokens: {ours:.1f} ms, on PyTorch's {pytorch:.1f}: {pytorch / ours:.2f}x"
         )

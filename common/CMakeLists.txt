@@ -7,12 +7,13 @@ add_library(transformer_engine_rocm SHARED
   api/passes.cpp
   api/tensor.cpp
   api/translator.cpp
-  core/backend_list.cpp
   core/call_kind.cpp
   core/environment.cpp
   core/flags.cpp
   core/job.cpp
   core/log.cpp
+  core/needs.cpp
+  core/routes.cpp
   core/selector.cpp
   core/table_file.cpp
   core/tables.cpp
@@ -33,7 +34,7 @@ if(NVTE_SANITIZE)
 else()
   target_link_options(transformer_engine_rocm PRIVATE LINKER:--no-undefined)
 endif()
-set_source_files_properties(core/backend_list.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(core/routes.cpp PROPERTIES COMPILE_DEFINITIONS
   "$<$<BOOL:${USE_FUSED_ATTN_CK}>:NVTE_WITH_CK>;$<$<BOOL:${USE_FUSED_ATTN_AOTRITON}>:NVTE_WITH_AOTRITON>")
 
 add_subdirectory(amd)

@@ -9,17 +9,19 @@ maxima if wanted. If a plane for every four channels of V follows, from an even 
 is the output's residual: int8 [b, h, s, dv rounded up to 4].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .pytorch.attention._problem import Problem
+from ._attention import Problem
 
 # NVTEDType, GPU index or -1, stream, CPU threads, deterministic, TF32 allowed
 # An FP8 call appends its _Fp8: the family, the NVTEDTypes of q, k and v and of d_out, and the four
 # descales, which may be None in a question.
 _Context: TypeAlias = tuple[int, int, int, int, bool, bool, *tuple[Any, ...]]
+
+FLAG_NAMES: tuple[str, ...]
 
 class NoBackendError(ValueError): ...
 
@@ -41,7 +43,9 @@ def explain(
     After them comes the chosen backend's dropout family, and the fields of `NVTEAttnOrder`.
     """
 
-def dropout_mask(problem: Problem, keep: Tensor, context: _Context, /) -> None: ...
+def dropout_mask(problem: Problem, keep: Tensor, context: _Context, kernel: str, /) -> None:
+    """`kernel` is the name of the one that drew the mask, or empty."""
+
 def cast_to_fp8(
     problem: Problem,
     target: Tensor,
@@ -56,6 +60,9 @@ def tables(
     context: _Context, /
 ) -> tuple[str, str, list[tuple[bytes, bool, bool, str, list[tuple[str, str]], dict[str, str]]]]:
     """The context's device and its tables, read anew, as `_commands/tables.py` names them."""
+
+def flags() -> Mapping[str, int]:
+    """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad."""
 
 def environment() -> bytes:
     """Every `NVTE_*=value` entry, each ending in a zero byte; far faster than `os.environ`."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import Band, hide_outside, keys_seen_by, queries_that_see
 from aotriton.kernels.dropout import RandomStream, kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, PRE_SCALE_BIAS, uses
 from aotriton.kernels.panels import (
@@ -27,6 +26,15 @@ from aotriton.kernels.scores import pair_addresses, scores_of
 from aotriton.kernels.sequences import Span, Tile, span_of, tile_at
 from aotriton.kernels.softmax import recompute_weights
 from aotriton.kernels.statistics import RowStatistics, load_statistics, spread
+from aotriton.kernels.walk import (
+    Band,
+    between,
+    hide_outside,
+    keys_seen_by,
+    queries_that_see,
+    step_count,
+    streamed_tile,
+)
 
 # The passes may sum a score in different orders, so a weight of 1 can come back a little less.
 WHOLE_IN_16_BITS, WHOLE_IN_FP32 = tl.constexpr(1 - 2**-14), tl.constexpr(1 - 2**-20)
@@ -127,24 +135,22 @@ def _sweep_queries(
     FOR_V: tl.constexpr,
     IMAGE: tl.constexpr,
 ) -> None:
-    QUERIES: tl.constexpr = IMAGE.tiling.streamed_rows
     band = queries_that_see(p, keys.tile, query_span, IMAGE)
     stream = random_stream(p)
     d_k, d_v = zero_block(IMAGE.head_dim_qk, IMAGE), zero_block(IMAGE.head_dim_v, IMAGE)
     # One loop covers all query heads of the group, so that the load pipeline fills only once.
-    head, start = kv_head * p.heads_per_kv, band.begin
-    steps = tl.cdiv(band.end - band.begin, QUERIES) * p.heads_per_kv
-    for _step in tl.range(steps, num_stages=IMAGE.tiling.stages):
-        query_tile = tile_at(p, p.queries, query_span, start, QUERIES, IMAGE)
+    head, step, steps = kv_head * p.heads_per_kv, 0, step_count(band, IMAGE)
+    for _turn in tl.range(steps * p.heads_per_kv, num_stages=IMAGE.tiling.stages):
+        query_tile = streamed_tile(p, p.queries, query_span, band, step, IMAGE)
         queries = _load_queries(p, maps, query_tile, head, IMAGE)
         weights, _, d_products = _differentiate(p, queries, keys, band, stream, True, IMAGE)
         if FOR_V:
             d_v = add_weighted_rows(d_v, weights, queries.d_out, IMAGE)
         if FOR_K:
             d_k = add_weighted_rows(d_k, d_products, queries.q, IMAGE)
-        is_last_of_head = start + QUERIES >= band.end
+        is_last_of_head = step + 1 == steps
         head += is_last_of_head.to(tl.int32)
-        start = tl.where(is_last_of_head, band.begin, start + QUERIES)
+        step = tl.where(is_last_of_head, 0, step + 1)
 
     if FOR_K and present(p.d_k.data):
         store_block(p.d_k, keys.tile, kv_head, scale_block(d_k, p.scale), IMAGE)
@@ -168,7 +174,6 @@ def bwd_dkdv(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
 
 @triton.jit
 def bwd_dq(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
-    KEYS: tl.constexpr = IMAGE.tiling.streamed_rows
     head, tile, key_span, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
     if is_idle:
         return
@@ -178,8 +183,9 @@ def bwd_dq(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
 
     queries = _load_queries(p, maps, tile, head, IMAGE)
     d_q = zero_block(IMAGE.head_dim_qk, IMAGE)
-    for start in tl.range(band.begin, band.end, KEYS, num_stages=IMAGE.tiling.stages):
-        keys = _load_keys(p, maps, tile_at(p, p.keys, key_span, start, KEYS, IMAGE), kv_head, IMAGE)
+    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+        key_tile = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
+        keys = _load_keys(p, maps, key_tile, kv_head, IMAGE)
         _weights, _, d_products = _differentiate(p, queries, keys, band, stream, False, IMAGE)
         d_q = add_weighted_rows(d_q, d_products, keys.k, IMAGE)
     store_block(p.d_q, tile, head, scale_block(d_q, p.scale), IMAGE)
@@ -203,7 +209,6 @@ def _add_bias_gradient_of_head(
     IMAGE: tl.constexpr,
 ) -> tl.tensor:
     QUERIES: tl.constexpr = IMAGE.tiling.own_rows
-    KEYS: tl.constexpr = IMAGE.tiling.streamed_rows
     query_span = span_of(p, p.queries, batch + 1, IMAGE)
     key_span = span_of(p, p.keys, batch + 1, IMAGE)
     stream = random_stream(p)
@@ -212,11 +217,11 @@ def _add_bias_gradient_of_head(
     )
     for first_query in tl.range(query_start, query_end, QUERIES, num_stages=1):
         tile = tile_at(p, p.queries, query_span, first_query, QUERIES, IMAGE)
-        band = keys_seen_by(p, tile, key_span, IMAGE)
-        key_end = tl.minimum(_covered(key_start, p.bias_shape.keys, p.key_extent), band.end)
-        for first_key in tl.range(tl.maximum(key_start, band.begin), key_end, KEYS, num_stages=1):
+        key_end = _covered(key_start, p.bias_shape.keys, p.key_extent)
+        band = between(keys_seen_by(p, tile, key_span, IMAGE), key_start, key_end)
+        for step in tl.range(step_count(band, IMAGE), num_stages=1):
             queries = _load_queries(p, maps, tile, head, IMAGE)
-            key_tile = tile_at(p, p.keys, key_span, first_key, KEYS, IMAGE)
+            key_tile = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
             keys = _load_keys(p, maps, key_tile, head // p.heads_per_kv, IMAGE)
             _, d_bias, d_products = _differentiate(p, queries, keys, band, stream, False, IMAGE)
             if uses(p.features, PRE_SCALE_BIAS, IMAGE):

@@ -8,23 +8,13 @@ in a fixed order.
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import Band, keys_seen_by
 from aotriton.kernels.forward import store_results, sweep_keys
 from aotriton.kernels.panels import gather_block
 from aotriton.kernels.params import Params, TensorMaps
 from aotriton.kernels.schedule import claim_work, is_left_to_another_image
 from aotriton.kernels.sequences import Tile, span_of
 from aotriton.kernels.softmax import Running, before_any_key, take_in
-
-
-@triton.jit
-def _share_of(band: Band, split: tl.tensor, splits: tl.tensor, IMAGE: tl.constexpr) -> Band:
-    """An even share of the key tiles in view, which only the device can count."""
-    KEYS: tl.constexpr = IMAGE.tiling.streamed_rows
-    size = tl.cdiv(tl.cdiv(band.end - band.begin, KEYS), splits) * KEYS
-    begin = band.begin + split * size
-    end = tl.minimum(begin + size, band.end)
-    return Band(band.lowest, band.highest, begin, end, band.interior_begin, band.interior_end)
+from aotriton.kernels.walk import keys_seen_by, share_of, step_count
 
 
 @triton.jit
@@ -50,10 +40,10 @@ def attn_decode(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     query, head = rows // p.heads_per_kv, kv_head * p.heads_per_kv + rows % p.heads_per_kv
     is_token = (query >= span.first) & (query < tl.minimum(span.end, p.splits.queries))
     queries = Tile(span, tl.full((), 0, tl.int32), query, is_token)
-    band = _share_of(keys_seen_by(p, queries, key_span, IMAGE), split, p.splits.count, IMAGE)
+    band = share_of(keys_seen_by(p, queries, key_span, IMAGE), split, p.splits.count, IMAGE)
     records = _first_record(p, batch, head, query) + split
     # A loop that might not run would also make ptxas serialise its matrix instructions.
-    if band.begin >= band.end:
+    if step_count(band, IMAGE) <= 0:
         tl.store(p.splits.peaks + records, float("-inf"), mask=is_token)
         tl.store(p.splits.totals + records, 0.0, mask=is_token)
         return

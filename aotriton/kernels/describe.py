@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import diagonal_of
 from aotriton.kernels.params import Params, Side, TensorMaps, present
 from aotriton.kernels.sequences import SPAN_FIELDS, Span
+from aotriton.kernels.walk import diagonal_of
 
 
 @triton.jit

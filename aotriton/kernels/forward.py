@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import Band, hide_outside, keys_seen_by
 from aotriton.kernels.dropout import kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, uses
 from aotriton.kernels.pages import in_its_page, load_key_block
@@ -20,8 +19,9 @@ from aotriton.kernels.panels import (
 from aotriton.kernels.params import Params, TensorMaps, present
 from aotriton.kernels.schedule import claim_work
 from aotriton.kernels.scores import scores_of
-from aotriton.kernels.sequences import Span, Tile, tile_at
+from aotriton.kernels.sequences import Span, Tile
 from aotriton.kernels.softmax import Running, before_any_key, finish, sink_of, take_in
+from aotriton.kernels.walk import Band, hide_outside, keys_seen_by, step_count, streamed_tile
 
 
 @triton.jit
@@ -43,15 +43,15 @@ def sweep_keys(
     stream = random_stream(p)
     out = zero_block(IMAGE.head_dim_v, IMAGE)
     running = before_any_key(QUERIES)
-    for start in tl.range(band.begin, band.end, KEYS, num_stages=IMAGE.tiling.stages):
-        keys = tile_at(p, p.keys, key_span, start, KEYS, IMAGE)
+    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+        keys = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
         stored = in_its_page(p, keys, IMAGE)
         k = load_key_block(p, p.k, maps.k, stored, kv_head, IMAGE.head_dim_qk, IMAGE)
         scores, _ = scores_of(p, q, k, queries, keys, head, False, IMAGE)
         scores = hide_outside(band, scores, queries, keys, IMAGE)
         running, weights, decay = take_in(p, running, scores, IMAGE)
         if (IMAGE.always | IMAGE.optional) & DROPOUT and uses(p.features, DROPOUT, IMAGE):
-            kept = kept_pairs(p, stream, batch_and_head, queries.start, start, QUERIES, KEYS)
+            kept = kept_pairs(p, stream, batch_and_head, queries.start, keys.start, QUERIES, KEYS)
             weights = tl.where(kept, weights, 0.0)
         v = load_key_block(p, p.v, maps.v, stored, kv_head, IMAGE.head_dim_v, IMAGE)
         out = add_weighted_rows(scale_block(out, decay[:, None]), weights, v, IMAGE)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import Band, hide_outside, keys_seen_by, queries_that_see
 from aotriton.kernels.dropout import kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, uses
 from aotriton.kernels.fp8_blocks import (
@@ -25,9 +24,17 @@ from aotriton.kernels.fp8_forward import score_unit
 from aotriton.kernels.panels import Block, load_panel, row_products, scale_block
 from aotriton.kernels.params import Fp8, Params, present
 from aotriton.kernels.schedule import claim_work
-from aotriton.kernels.sequences import Span, Tile, tile_at
+from aotriton.kernels.sequences import Span, Tile
 from aotriton.kernels.softmax import recompute_weights
 from aotriton.kernels.statistics import load_statistics, record_statistics, spread
+from aotriton.kernels.walk import (
+    Band,
+    hide_outside,
+    keys_seen_by,
+    queries_that_see,
+    step_count,
+    streamed_tile,
+)
 
 
 class Operands(NamedTuple):
@@ -115,15 +122,14 @@ def _sweep_queries(
     FOR_V: tl.constexpr,
     IMAGE: tl.constexpr,
 ) -> None:
-    QUERIES: tl.constexpr = IMAGE.tiling.streamed_rows
     FORMAT: tl.constexpr = p.q.data.dtype.element_ty
     band = queries_that_see(p, keys.tile, span, IMAGE)
     d_k, d_v = zero_sums(IMAGE), zero_sums(IMAGE)
     for head in range(kv_head * p.heads_per_kv, (kv_head + 1) * p.heads_per_kv):
         q_descale = descale_of(p, fp8.q, span, head)
         d_out_descale = descale_of(p, fp8.d_out, span, head)
-        for start in tl.range(band.begin, band.end, QUERIES, num_stages=IMAGE.tiling.stages):
-            tile = tile_at(p, p.queries, span, start, QUERIES, IMAGE)
+        for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+            tile = streamed_tile(p, p.queries, span, band, step, IMAGE)
             queries = _load_queries(p, tile, head, IMAGE)
             weights, d_scores = _differentiate(p, fp8, keys, queries, head, band, True, IMAGE)
             if FOR_V:
@@ -153,7 +159,6 @@ def fp8_dkdv(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
 
 @triton.jit
 def fp8_dq(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
-    KEYS: tl.constexpr = IMAGE.tiling.streamed_rows
     head, tile, key_span, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
     if is_idle:
         return
@@ -163,8 +168,8 @@ def fp8_dq(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
 
     queries = _load_queries(p, tile, head, IMAGE)
     d_q = zero_sums(IMAGE)
-    for start in tl.range(band.begin, band.end, KEYS, num_stages=IMAGE.tiling.stages):
-        keys = _load_keys(p, tile_at(p, p.keys, key_span, start, KEYS, IMAGE), kv_head, IMAGE)
+    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+        keys = _load_keys(p, streamed_tile(p, p.keys, key_span, band, step, IMAGE), kv_head, IMAGE)
         _, d_scores = _differentiate(p, fp8, queries, keys, head, band, False, IMAGE)
         d_q = add_rescaled_rows(
             d_q, d_scores, keys.scored, k_descale, p.k.data.dtype.element_ty, IMAGE

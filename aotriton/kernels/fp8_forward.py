@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from aotriton.kernels.band import hide_outside, keys_seen_by
 from aotriton.kernels.dropout import kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, uses
 from aotriton.kernels.fp8_blocks import (
@@ -16,8 +15,9 @@ from aotriton.kernels.fp8_blocks import (
 from aotriton.kernels.panels import column_addresses, row_products, scale_block
 from aotriton.kernels.params import Column, Fp8, Params, present
 from aotriton.kernels.schedule import claim_work
-from aotriton.kernels.sequences import Span, Tile, tile_at
+from aotriton.kernels.sequences import Span, Tile
 from aotriton.kernels.softmax import Running, before_any_key, finish, sink_of, take_in
+from aotriton.kernels.walk import hide_outside, keys_seen_by, step_count, streamed_tile
 
 
 @triton.jit
@@ -49,14 +49,14 @@ def fp8_fwd(p: Params, fp8: Fp8, IMAGE: tl.constexpr) -> None:
     q = load_operand(p.q, queries, head, IMAGE)
     out = zero_sums(IMAGE)
     running = before_any_key(QUERIES)
-    for start in tl.range(band.begin, band.end, KEYS, num_stages=IMAGE.tiling.stages):
-        keys = tile_at(p, p.keys, key_span, start, KEYS, IMAGE)
+    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+        keys = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
         scores = row_products(q, load_operand(p.k, keys, kv_head, IMAGE), IMAGE) * unit
         scores = hide_outside(band, scores, queries, keys, IMAGE)
         running, weights, decay = take_in(p, running, scores, IMAGE)
         if uses(p.features, DROPOUT, IMAGE):
             batch_and_head = key_span.batch * p.heads + head
-            kept = kept_pairs(p, stream, batch_and_head, queries.start, start, QUERIES, KEYS)
+            kept = kept_pairs(p, stream, batch_and_head, queries.start, keys.start, QUERIES, KEYS)
             weights = tl.where(kept, weights, 0.0)
         v = load_operand(p.v, keys, kv_head, IMAGE)
         out = scale_block(out, decay[:, None])

@@ -1,4 +1,4 @@
-"""The parameter struct that every kernel takes. `launcher/params.h` is its C++ twin.
+"""The parameter struct that every kernel takes. `python -m aotriton.header` writes its C++ twin.
 
 Triton flattens it into scalar arguments. A field's annotation names its Triton type, and when the
 launcher guarantees a multiple of 16 bytes: "always", or under the `Image` property of that name.
@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 import triton
 import triton.language as tl
 
-# Raise it with any change to the fields or their meaning, here and in the twin.
+# Raise it with any change to the fields or their meaning.
 VERSION = 3
 
 Int32 = Annotated[tl.tensor, "i32"]

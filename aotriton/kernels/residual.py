@@ -19,4 +19,6 @@ def encode_residual(exact: tl.tensor, rounded: tl.tensor) -> tl.tensor:
 @triton.jit
 def with_residual(rounded: tl.tensor, residual: tl.tensor) -> tl.tensor:
     SHIFT: tl.constexpr = 8 if rounded.dtype == tl.bfloat16 else 5
-    return (_bits(rounded) + (residual.to(tl.int32) << SHIFT)).to(tl.float32, bitcast=True)
+    # A step down from zero would be NaN. An output merged with others can meet one.
+    steps = tl.where(rounded == 0, 0, residual.to(tl.int32))
+    return (_bits(rounded) + (steps << SHIFT)).to(tl.float32, bitcast=True)

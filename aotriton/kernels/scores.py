@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from aotriton.kernels.band import diagonal_of
 from aotriton.kernels.features import (
     ALIBI,
     EARLY_SCALE,
@@ -18,6 +17,7 @@ from aotriton.kernels.panels import Block, row_products
 from aotriton.kernels.params import Bias, Mask, Params, present
 from aotriton.kernels.sequences import Tile
 from aotriton.kernels.softmax import LOG2_E
+from aotriton.kernels.walk import diagonal_of
 
 
 @triton.jit

@@ -21,6 +21,15 @@ Plan plan_of(List list) {
 
 class TritonBackend final : public Backend {
  public:
+  Needs takes(const Problem& problem) const override {
+    constexpr Needs kAlways = kNeedFp8 | kNeedEmptyTensors | kNeedLengths | kNeedWindow |
+                              kNeedSinks | kNeedDropout | kNeedMaxLogit | kNeedLseGradient |
+                              kNeedDeterminism;
+    if (is_fp8(problem)) return kAlways;
+    return kAlways | kNeedFp32 | kNeedPaddingMask | kNeedPages | kNeedMask | kNeedPreScaleBias |
+           kNeedPostScaleBias | kNeedAlibi | kNeedSoftcap;
+  }
+
   Plan plan(const Call& call) const override {
     return plan_of([&] { return LaunchList::for_pass(call.problem, call.pass); });
   }
@@ -28,9 +37,6 @@ class TritonBackend final : public Backend {
   void launch(const Call& call, void* workspace, void* stream) const override {
     LaunchList::for_pass(call.problem, call.pass).run(workspace, stream);
   }
-
-  bool reads_pages() const override { return true; }
-  bool reads_fp8() const override { return true; }
 
   Plan plan_cast(const Problem& cast) const override {
     return plan_of([&] { return LaunchList::for_cast(cast); });

@@ -12,12 +12,6 @@ void refuse_beyond_fp8_images(const Problem& problem, uint32_t features) {
   refuse_if(fp8_family_of(problem.device_index) == NVTE_ATTN_FP8_NONE,
             "FP8 needs Hopper, gfx942 or gfx950");
   refuse_if(problem.fp8.qkv_dtype != kNVTEFloat8E4M3, "FP8 takes q, k and v only as e4m3");
-  refuse_if(problem.bias_type != NVTE_NO_BIAS, "FP8 takes no bias and no ALiBi");
-  refuse_if(features & kSoftcap, "FP8 takes no softcap");
-  refuse_if(features & kMask, "FP8 takes no arbitrary mask");
-  refuse_if(problem.queries.padding_mask || problem.keys.padding_mask,
-            "FP8 takes padding as cu_seqlens, not as a mask");
-  refuse_if(features & kPages, "FP8 takes no paged KV cache");
   refuse_if(features & kUnaligned,
             "FP8 needs head sizes that are multiples of 16, and rows aligned to 16 bytes");
 }

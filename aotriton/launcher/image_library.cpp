@@ -92,11 +92,11 @@ const ImageLibrary& ImageLibrary::for_device(int device) {
 
 ImageLibrary::ImageLibrary(const std::filesystem::path& index) : index_(index) {
   const auto read_header = [&](const IndexRecord& header) {
-    if (header.number("version") != Params::kVersion ||
+    if (header.number("version") != kParamsVersion ||
         header.number<size_t>("bytes") != sizeof(Params)) {
       throw Refusal(index.string() + " is for parameter struct version " + header.text("version") +
                     " of " + header.text("bytes") + " bytes, expected version " +
-                    std::to_string(Params::kVersion) + " of " + std::to_string(sizeof(Params)) +
+                    std::to_string(kParamsVersion) + " of " + std::to_string(sizeof(Params)) +
                     kRebuildImages);
     }
     for (const std::string& offset : split(header.text("offsets"), ',')) {

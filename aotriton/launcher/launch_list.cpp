@@ -32,9 +32,13 @@ TensorMapArgument encode(const Problem& problem, const Params& params, const Ten
       {},
       {params.batch, heads, (of_keys ? params.keys : params.queries).rows, matrix.channels},
       {matrix.batch_stride, matrix.head_stride, matrix.row_stride, 1}};
-  TensorMapShape shape{
-      problem.dtype,    matrix.data, kMapRank, {}, {}, {box.channels, box.rows, 1, 1},
-      box.swizzle_bytes};
+  TensorMapShape shape{problem.dtype,
+                       const_cast<void*>(matrix.data),
+                       kMapRank,
+                       {},
+                       {},
+                       {box.channels, box.rows, 1, 1},
+                       box.swizzle_bytes};
   std::ranges::reverse_copy(argument.sizes, shape.sizes.begin());
   for (int axis = 0; axis < kMapRank - 1; ++axis) {
     // An axis of one entry has stride 0 here, but a tensor map wants a real one.
@@ -213,9 +217,10 @@ void LaunchList::run(void* workspace, void* stream) {
   if (auto* bytes = static_cast<std::byte*>(workspace)) {
     params_.statistics.records = bytes;
     bytes += statistics_bytes();
-    params_.splits.outs = reinterpret_cast<float*>(bytes);
-    params_.splits.peaks = params_.splits.outs + split_records_ * split_channels_;
-    params_.splits.totals = params_.splits.peaks + split_records_;
+    const auto* outs = reinterpret_cast<float*>(bytes);
+    params_.splits.outs = outs;
+    params_.splits.peaks = outs + split_records_ * split_channels_;
+    params_.splits.totals = outs + split_records_ * (split_channels_ + 1);
     bytes += splits_bytes();
     params_.queries.spans = bytes;
     params_.keys.spans = bytes + span_table_bytes();

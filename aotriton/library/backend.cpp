@@ -10,12 +10,18 @@ namespace {
 
 class LibraryBackend final : public Backend {
  public:
+  std::string absence(const Call& call) const override {
+    if (!call.flags.aotriton_uses_library) return "NVTE_AOTRITON_USES_LIBRARY=0 turns it off";
+    return Library::find()->fault_on(call.problem.device_index);
+  }
+
+  Needs takes(const Problem&) const override {
+    return kNeedLengths | kNeedWindow | kNeedPostScaleBias | kNeedDropout | kNeedDeterminism;
+  }
+
   Plan plan(const Call& call) const override {
-    if (!call.flags.aotriton_uses_library) {
-      return {{"NVTE_AOTRITON_USES_LIBRARY=0 turns it off"}, {}, 0};
-    }
     try {
-      const Library& library = usable_library(call.problem);
+      const Library& library = *Library::find();
       amd::Reasons reasons;
       check_limits(call, library, reasons);
       if (!reasons.empty()) return {std::move(reasons), {}, 0};
@@ -32,7 +38,7 @@ class LibraryBackend final : public Backend {
 
   void launch(const Call& call, void* workspace, void* stream) const override {
     amd::Steps steps(call.problem.device_index, workspace);
-    add_pass(call, usable_library(call.problem), steps);
+    add_pass(call, *Library::find(), steps);
     steps.run(stream);
   }
 
@@ -48,15 +54,6 @@ class LibraryBackend final : public Backend {
                     amd::Arguments().add(keep, problem.rng_state, queries,
                                          pair_extent(problem.keys), threshold));
     steps.run(stream);
-  }
-
- private:
-  static const Library& usable_library(const Problem& problem) {
-    const Library* library = Library::find();
-    if (library == nullptr) throw Refusal("there is no plug-in");
-    const std::string& fault = library->fault_on(problem.device_index);
-    if (!fault.empty()) throw Refusal(fault);
-    return *library;
   }
 };
 

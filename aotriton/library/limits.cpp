@@ -107,8 +107,6 @@ void check_bias(const Call& call, Reasons& reasons) {
 void check_limits(const Call& call, const Library& library, Reasons& reasons) {
   const Problem& problem = call.problem;
   amd::check_shared_features(problem, reasons);
-  reasons.refuse_if(problem.bias_type == NVTE_ALIBI, "takes no ALiBi");
-  reasons.refuse_if(problem.d_lse.data != nullptr, "takes no gradient of the log-sum-exp");
   reasons.refuse_if(is_decoding(problem), "does not split the keys of a few queries over the GPU");
   check_sizes(problem, library, reasons);
   if (has_lengths(problem)) check_lengths(problem, library, reasons);

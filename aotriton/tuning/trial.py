@@ -5,19 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import torch
+from triton.testing import do_bench, do_bench_cudagraph
 
 import transformer_engine_rocm.pytorch as te
 from aotriton.image import Feature, Image
 from transformer_engine_rocm.pytorch.cpp_extensions import FusedAttnBackend, fused_attn_fwd
 
 _DIFFERENTIATED = {"attn_fwd": "", "bwd_dkdv": "kv", "bwd_dq": "q", "bwd_dbias": "b"}
-_REPEATS = 6
-_HEAD_START_CYCLES = 4_000_000
+_MILLISECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -52,14 +50,7 @@ class Trial(ABC):
         return results
 
     def milliseconds(self) -> float:
-        events = [torch.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-        # The host queues the runs while the GPU waits, so that its own time is not measured.
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
-        for event in events:
-            self._run()
-            event.record()
-        events[-1].synchronize()
-        return median(start.elapsed_time(end) for start, end in pairwise(events))
+        return float(do_bench(self._run, warmup=1, rep=_MILLISECONDS, return_mode="median"))
 
 
 class TrainingTrial(Trial):
@@ -132,6 +123,10 @@ class GenerationTrial(Trial):
     def _run(self) -> Sequence[torch.Tensor]:
         backend = FusedAttnBackend["AOTriton"]
         return fused_attn_fwd(False, *self._arguments, backend, **self._options)[:1]
+
+    def milliseconds(self) -> float:
+        """In a graph, because the host takes longer than the kernel."""
+        return float(do_bench_cudagraph(self._run, rep=1, return_mode="median"))
 
 
 def trials_for(image: Image) -> list[Trial]:

@@ -75,6 +75,13 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(bool bf16_products) : bf16_products_(bf16_products) {}
 
+  Needs takes(const Problem&) const override {
+    return kNeedFp32 | kNeedEmptyTensors | kNeedLengths | kNeedPaddingMask | kNeedPages |
+           kNeedWindow | kNeedMask | kNeedPreScaleBias | kNeedPostScaleBias | kNeedAlibi |
+           kNeedSoftcap | kNeedSinks | kNeedDropout | kNeedMaxLogit | kNeedLseGradient |
+           kNeedDeterminism;
+  }
+
   Plan plan(const Call& call) const override {
     Plan plan{refusals(call), "", 0};
     if (!plan.refusals.empty()) return plan;
@@ -90,15 +97,12 @@ class CpuBackend final : public Backend {
     chosen.run(call.problem, chosen.tiling, workspace);
   }
 
-  bool reads_pages() const override { return true; }
-
   void write_dropout_mask(const Call& call, uint8_t* keep, void*) const override {
     kKernels[level(call)]->write_dropout_mask(call.problem, keep);
   }
 
  private:
   std::vector<std::string> refusals(const Call& call) const {
-    if (call.problem.device_type != NVTE_ATTN_CPU) return {"these kernels run on the CPU only"};
     const Level allowed = allowed_level(call.flags);
     std::vector<std::string> reasons;
     if (!bf16_products_) return reasons;

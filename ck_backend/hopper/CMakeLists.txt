@@ -16,7 +16,10 @@ else()
   endif()
 endif()
 
-include(sources.cmake)
+# A change to any of these asks the cache again, whose key is only what the image includes.
+file(GLOB_RECURSE image_sources CONFIGURE_DEPENDS *.cu *.cuh *params.h
+  ${PROJECT_SOURCE_DIR}/common/include/*.h ${PROJECT_SOURCE_DIR}/common/runtime/tensor_map.h
+  ${PROJECT_SOURCE_DIR}/build_tools/hopper_image.py)
 set(definitions "")
 set(entries "")
 set(cubins "")
@@ -39,14 +42,14 @@ function(add_image kernel dtype features qk v consumers streamed_rows own_stages
   string(COMPARE EQUAL ${dtype} e5m2 is_e5m2)
   add_custom_command(
     OUTPUT ${cubin}
-    COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/compile.cmake -- ${cubin} ${NVTE_NVCC}
-      ${CMAKE_CURRENT_SOURCE_DIR}/${source} -I${CMAKE_CURRENT_SOURCE_DIR}
-      -I${PROJECT_SOURCE_DIR}/common -I${PROJECT_SOURCE_DIR}/common/include
+    COMMAND ${Python_EXECUTABLE} -m build_tools.hopper_image ${cubin} ${NVTE_NVCC}
+      ${CMAKE_CURRENT_SOURCE_DIR}/${source}
       -DIMAGE_IS_BF16=${is_bf16} -DIMAGE_IS_E5M2=${is_e5m2} -DIMAGE_FEATURES=k${features}
       -DIMAGE_HEAD_DIM_QK=${qk} -DIMAGE_HEAD_DIM_V=${v} -DIMAGE_CONSUMERS=${consumers}
       -DIMAGE_STREAMED_ROWS=${streamed_rows} -DIMAGE_OWN_STAGES=${own_stages}
       -DIMAGE_STREAMED_STAGES=${streamed_stages}
     DEPENDS ${image_sources}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     COMMENT "Compiling the Hopper image ${name}"
     VERBATIM)
   string(APPEND definitions "EMBED(hopper_image_${number}, \"${cubin}\");\n")
@@ -58,6 +61,7 @@ function(add_image kernel dtype features qk v consumers streamed_rows own_stages
 endfunction()
 
 if(NOT absence)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
   include(images.cmake)
 endif()
 configure_file(hopper_images.cpp.in hopper_images.cpp @ONLY)

@@ -79,18 +79,12 @@ const Image* image_for(const Call& call) {
 
 std::vector<std::string> refusals_of(const Call& call) {
   const Problem& p = call.problem;
-  const std::string& architecture = gpu_runtime()->info(p.device_index).architecture;
-  if (architecture != "sm_90")
-    return {"needs a Hopper GPU (sm_90), and this one is " + architecture};
-  if (images().empty()) return {images_absence()};
-
   const bool is_backward = call.pass == NVTE_ATTN_BACKWARD;
   const DropoutRate rate(p.dropout);
   std::vector<std::string> reasons;
   const auto refuse_if = [&](bool condition, const char* reason) {
     if (condition) reasons.emplace_back(reason);
   };
-  refuse_if(p.dtype == kNVTEFloat32, "takes only fp16 and bf16");
   if (has_dense_bias(p)) {
     refuse_if(!suits_copy_engine(p, p.bias) || (p.d_bias.data && !suits_copy_engine(p, p.d_bias)),
               "needs a 16-byte aligned bias that spans all queries and keys, with adjacent keys in "
@@ -100,12 +94,7 @@ std::vector<std::string> refusals_of(const Call& call) {
   }
   refuse_if(p.pages.table && !(decodes(call) && p.pages.size % kPageRowMultiple == 0),
             "reads a paged KV cache only when decoding, and in pages of a multiple of 8 tokens");
-  refuse_if(p.mask.data, "takes no arbitrary mask");
-  refuse_if(p.queries.padding_mask || p.keys.padding_mask,
-            "takes padding as cu_seqlens, not as a mask");
-  refuse_if(p.batch == 0 || p.queries.rows == 0 || p.keys.rows == 0 ||
-                (has_dense_bias(p) && element_count(p.bias) == 0),
-            "takes no empty tensors");
+  refuse_if(has_dense_bias(p) && element_count(p.bias) == 0, "takes no empty tensors");
   if (is_fp8(p)) {
     refuse_if(p.fp8.qkv_dtype != kNVTEFloat8E4M3, "FP8 takes q, k and v only as e4m3");
     refuse_if((p.head_dim_qk | p.head_dim_v) % 16 != 0,
@@ -150,6 +139,19 @@ Plan plan_of(const PassLaunch& launch, const Image& image) {
 
 class HopperBackend final : public Backend {
  public:
+  std::string absence(const Call& call) const override {
+    const std::string& architecture = gpu_runtime()->info(call.problem.device_index).architecture;
+    if (architecture != "sm_90")
+      return "needs a Hopper GPU (sm_90), and this one is " + architecture;
+    return images().empty() ? images_absence() : "";
+  }
+
+  Needs takes(const Problem&) const override {
+    return kNeedFp8 | kNeedLengths | kNeedPages | kNeedWindow | kNeedPreScaleBias |
+           kNeedPostScaleBias | kNeedAlibi | kNeedSoftcap | kNeedSinks | kNeedDropout |
+           kNeedMaxLogit | kNeedLseGradient | kNeedDeterminism;
+  }
+
   Plan plan(const Call& call) const override {
     if (auto reasons = refusals_of(call); !reasons.empty()) return {std::move(reasons), {}, 0};
     const Image* image = image_for(call);
@@ -169,9 +171,6 @@ class HopperBackend final : public Backend {
       Rounds<Launch>(call, image).run(workspace, stream);
     }
   }
-
-  bool reads_pages() const override { return true; }
-  bool reads_fp8() const override { return true; }
 
   void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {
     launch_dropout_mask(call.problem, keep, stream);

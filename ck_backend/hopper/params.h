@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include <transformer_engine/attention.h>
+#include <transformer_engine/attention_views.h>
 
 #include "runtime/tensor_map.h"
 

@@ -11,7 +11,8 @@ if(NOT architectures OR NOT (USE_FUSED_ATTN_AOTRITON OR USE_FUSED_ATTN_CK))
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
-file(GLOB image_sources CONFIGURE_DEPENDS images/*.py)
+file(GLOB image_sources CONFIGURE_DEPENDS images/*.py
+  ${PROJECT_SOURCE_DIR}/build_tools/*.py)
 set(images ${CMAKE_CURRENT_BINARY_DIR}/fixup.images)
 foreach(architecture IN LISTS architectures)
   add_custom_command(

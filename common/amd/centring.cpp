@@ -4,7 +4,7 @@
 
 #include "amd/fixups.h"
 #include "amd/limits.h"
-#include "core/backend_list.h"
+#include "core/routes.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::amd {
@@ -17,7 +17,8 @@ constexpr int64_t kKeysPerPart = 512, kMostParts = 32;
 
 // AITER's and libaotriton's write none. The flags have no say, since they may have changed.
 bool forward_may_lack_residual(const Problem& problem) {
-  if (find_backend(NVTE_ATTN_AOTRITON, problem).library != nullptr) return true;
+  const auto is_library = [](const Route& route) { return !route.label.empty() && route.find(); };
+  if (std::ranges::any_of(routes_of(NVTE_ATTN_AOTRITON, problem).all, is_library)) return true;
   const std::string& architecture = gpu_runtime()->info(problem.device_index).architecture;
   return (architecture == "gfx942" || architecture == "gfx950") && problem.dtype == kNVTEBFloat16 &&
          problem.head_dim_qk == 128 && problem.head_dim_v == 128 && problem.dropout == 0 &&
@@ -27,9 +28,13 @@ bool forward_may_lack_residual(const Problem& problem) {
 bool needs_centring(const Call& call) {
   const Problem& problem = call.problem;
   if (call.pass != NVTE_ATTN_BACKWARD || !problem.d_q.data || !problem.lse_residual.data ||
-      is_fp8(problem) || !forward_may_lack_residual(problem)) {
+      !forward_may_lack_residual(problem)) {
     return false;
   }
+  // Under a softcap or beside a sink, for example, moving the keys would change the results.
+  constexpr Needs kUnaffected = kNeedLengths | kNeedWindow | kNeedPostScaleBias | kNeedAlibi |
+                                kNeedDropout | kNeedLseGradient | kNeedDeterminism;
+  if (needs_of(problem) & ~kUnaffected) return false;
   Reasons reasons;
   check_shared_features(problem, reasons);
   const Operands operands(problem);

@@ -19,8 +19,8 @@ class WithCentredKeys final : public Backend {
   Plan plan(const Call& call) const override;
   void launch(const Call& call, void* workspace, void* stream) const override;
 
-  bool reads_pages() const override { return inner_.reads_pages(); }
-  bool reads_fp8() const override { return inner_.reads_fp8(); }
+  std::string absence(const Call& call) const override { return inner_.absence(call); }
+  Needs takes(const Problem& problem) const override { return inner_.takes(problem); }
   Plan plan_cast(const Problem& cast) const override { return inner_.plan_cast(cast); }
   void launch_cast(const Problem& cast, void* workspace, void* stream) const override {
     inner_.launch_cast(cast, workspace, stream);

@@ -17,20 +17,10 @@ constexpr int64_t kSpanBytesLimit = int64_t{1} << 31;
 }  // namespace
 
 void check_shared_features(const Problem& problem, Reasons& reasons) {
-  const Sequences &queries = problem.queries, &keys = problem.keys;
-  reasons.refuse_if(problem.dtype == kNVTEFloat32, "takes fp16 and bf16, not fp32");
-  reasons.refuse_if(problem.batch == 0 || queries.rows == 0 || keys.rows == 0 ||
-                        queries.max_length == 0 || keys.max_length == 0,
+  reasons.refuse_if(problem.queries.max_length == 0 || problem.keys.max_length == 0,
                     "takes no empty tensors");
   reasons.refuse_if(problem.head_dim_qk % 8 != 0 || problem.head_dim_v % 8 != 0,
                     "needs head sizes that are multiples of 8");
-  reasons.refuse_if(queries.padding_mask || keys.padding_mask,
-                    "takes no padding mask, which may have holes; pass cu_seqlens instead");
-  reasons.refuse_if(problem.mask.data != nullptr, "takes no arbitrary mask");
-  reasons.refuse_if(problem.bias_type == NVTE_PRE_SCALE_BIAS, "takes no pre-scale bias");
-  reasons.refuse_if(problem.softcap != 0, "takes no softcap");
-  reasons.refuse_if(problem.softmax_type != NVTE_VANILLA_SOFTMAX, "takes no sinks");
-  reasons.refuse_if(problem.row_max.data != nullptr, "does not return the max logit");
   reasons.refuse_if(!(problem.scale >= 1e-20f), "needs a positive scale");
 }
 

@@ -5,10 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "core/backend_list.h"
+#include "api/run.h"
 #include "core/errors.h"
 #include "core/job.h"
 #include "core/log.h"
+#include "core/routes.h"
 #include "core/selector.h"
 #include "core/tables.h"
 #include "core/validate.h"
@@ -57,17 +58,24 @@ void publish(const Selection& selection, size_t workspace_bytes, NVTEAttnChoice*
   choice->kernel[selection.plan.kernel.copy(choice->kernel, sizeof(choice->kernel) - 1)] = '\0';
 }
 
-NVTEAttnStatus check_workspace(size_t needed, const void* workspace, size_t workspace_bytes) {
-  const size_t given = workspace == nullptr ? 0 : workspace_bytes;
-  if (given < needed) {
+template <typename Launch>
+NVTEAttnStatus with_workspace(size_t needed, const Allocate& allocate, Launch launch) {
+  const std::span<std::byte> workspace = needed == 0 ? std::span<std::byte>() : allocate(needed);
+  if (workspace.size() < needed) {
     // Callers pass through here on their way to a launch, so no stream is built.
-    return fail(NVTE_ATTN_NEEDS_WORKSPACE, "workspace has " + std::to_string(given) +
+    return fail(NVTE_ATTN_NEEDS_WORKSPACE, "workspace has " + std::to_string(workspace.size()) +
                                                " bytes; expected " + std::to_string(needed));
   }
-  require(needed == 0 || reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment == 0,
-          "workspace is at ", workspace, "; expected an address aligned to ", kWorkspaceAlignment,
-          " bytes");
+  void* const data = workspace.data();
+  require(reinterpret_cast<uintptr_t>(data) % kWorkspaceAlignment == 0, "workspace is at ", data,
+          "; expected an address aligned to ", kWorkspaceAlignment, " bytes");
+  launch(data);
   return NVTE_ATTN_OK;
+}
+
+Allocate given(void* workspace, size_t bytes) {
+  const std::span memory(static_cast<std::byte*>(workspace), workspace ? bytes : 0);
+  return [memory](size_t) { return memory; };
 }
 
 Job job_for(const Call& call) {
@@ -88,6 +96,35 @@ int64_t dropout_mask_bytes(const Problem& problem) {
 }
 
 }  // namespace
+
+NVTEAttnStatus run_pass(const Problem* problem, const Pass& pass, const Allocate& allocate,
+                        void* stream, NVTEAttnChoice* choice) {
+  return with_call(problem, pass, Purpose::kRun, [&](const Call& call) {
+    Job job = job_for(call);
+    publish(job.selection(), job.workspace_bytes(), choice);
+    return with_workspace(job.workspace_bytes(), allocate, [&](void* workspace) {
+      if (call.problem.device_type == NVTE_ATTN_CPU || call.flags.debug) {
+        validate_sequence_lengths(call.problem, stream);
+      }
+      log_selection(call);
+      log_launch(call, job.selection());
+      job.launch(workspace, stream);
+    });
+  });
+}
+
+NVTEAttnStatus run_cast(const NVTEAttnCast* cast, const Allocate& allocate, void* stream,
+                        NVTEAttnChoice* choice) {
+  return guarded([&] {
+    const Problem problem = validated_cast(cast, read_flags());
+    const Selection selection = select_cast(problem);
+    publish(selection, selection.plan.workspace_bytes, choice);
+    return with_workspace(selection.plan.workspace_bytes, allocate, [&](void* workspace) {
+      selection.backend->launch_cast(problem, workspace, stream);
+    });
+  });
+}
+
 }  // namespace te_rocm
 
 using namespace te_rocm;
@@ -101,19 +138,7 @@ void nvte_attn_problem_init(NVTEAttnProblem* problem, size_t struct_size) {
 
 NVTEAttnStatus nvte_attn_run(const NVTEAttnProblem* problem, NVTEAttnPass pass, void* workspace,
                              size_t workspace_bytes, void* stream, NVTEAttnChoice* choice) {
-  return with_call(problem, pass, Purpose::kRun, [&](const Call& call) {
-    Job job = job_for(call);
-    publish(job.selection(), job.workspace_bytes(), choice);
-    const auto status = check_workspace(job.workspace_bytes(), workspace, workspace_bytes);
-    if (status != NVTE_ATTN_OK) return status;
-    if (call.problem.device_type == NVTE_ATTN_CPU || call.flags.debug) {
-      validate_sequence_lengths(call.problem, stream);
-    }
-    log_selection(call);
-    log_launch(call, job.selection());
-    job.launch(workspace, stream);
-    return NVTE_ATTN_OK;
-  });
+  return run_pass(problem, pass, given(workspace, workspace_bytes), stream, choice);
 }
 
 NVTEAttnStatus nvte_attn_select(const NVTEAttnProblem* problem, NVTEAttnPass pass,
@@ -177,14 +202,7 @@ NVTEAttnFp8Family nvte_attn_fp8_family(int32_t device_index) { return fp8_family
 
 NVTEAttnStatus nvte_attn_cast_to_fp8(const NVTEAttnCast* cast, void* workspace,
                                      size_t workspace_bytes, void* stream, NVTEAttnChoice* choice) {
-  return guarded([&] {
-    const Problem problem = validated_cast(cast, read_flags());
-    const Selection selection = select_cast(problem);
-    publish(selection, selection.plan.workspace_bytes, choice);
-    const auto status = check_workspace(selection.plan.workspace_bytes, workspace, workspace_bytes);
-    if (status == NVTE_ATTN_OK) selection.backend->launch_cast(problem, workspace, stream);
-    return status;
-  });
+  return run_cast(cast, given(workspace, workspace_bytes), stream, choice);
 }
 
 const char* nvte_attn_last_error(void) { return last_error.c_str(); }

@@ -7,7 +7,11 @@
 #include <string_view>
 #include <utility>
 
+#include <pybind11/stl.h>
+
+#include "api/run.h"
 #include "core/environment.h"
+#include "core/routes.h"
 #include "problem_reader.h"
 #include "tables.h"
 
@@ -51,18 +55,25 @@ void raise_unless_ok(NVTEAttnStatus status) {
 
 template <typename Launch>
 NVTEAttnChoice with_workspace(py::handle problem, py::handle allocate_workspace, Launch launch) {
-  NVTEAttnChoice choice{};
-  const auto attempt = [&](void* workspace, size_t bytes) {
-    const WithoutGil unlocked;
-    return launch(workspace, bytes, &choice);
+  py::object workspace;
+  std::exception_ptr failure;  // It must reach Python as it is, an OutOfMemoryError above all.
+  const auto allocate = [&](size_t bytes) -> std::span<std::byte> {
+    const py::gil_scoped_acquire locked;
+    try {
+      workspace = allocate_workspace(field<"q">(problem), bytes);
+      return {static_cast<std::byte*>(TensorView(workspace, "workspace").data), bytes};
+    } catch (...) {
+      failure = std::current_exception();
+      return {};
+    }
   };
-  NVTEAttnStatus status = attempt(nullptr, 0);
-  // More than one round only if another thread changes the flags in between.
-  while (status == NVTE_ATTN_NEEDS_WORKSPACE) {
-    const size_t bytes = choice.workspace_bytes;
-    const py::object workspace = allocate_workspace(field<"q">(problem), bytes);
-    status = attempt(TensorView(workspace, "workspace").data, bytes);
+  NVTEAttnChoice choice{};
+  NVTEAttnStatus status;
+  {
+    const WithoutGil unlocked;
+    status = launch(std::ref(allocate), &choice);
   }
+  if (failure) std::rethrow_exception(failure);
   raise_unless_ok(status);
   return choice;
 }
@@ -76,8 +87,8 @@ py::tuple run(py::handle problem, int pass_number, const py::tuple& buffers,
   reader.commit_to_fused();
 
   const NVTEAttnChoice choice = with_workspace(
-      problem, allocate_workspace, [&](void* workspace, size_t bytes, NVTEAttnChoice* choice) {
-        return nvte_attn_run(&reader.problem(), pass, workspace, bytes, reader.stream(), choice);
+      problem, allocate_workspace, [&](const Allocate& allocate, NVTEAttnChoice* choice) {
+        return run_pass(&reader.problem(), pass, allocate, reader.stream(), choice);
       });
   return py::make_tuple(nvte_attn_backend_name(choice.backend), +choice.kernel,
                         int{choice.dropout_family});
@@ -107,12 +118,14 @@ py::tuple explain(py::handle problem, int pass_number, const py::tuple& buffers,
                         py::make_tuple(order.kind, py::bytes(order.table), order.times));
 }
 
-void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context) {
+void dropout_mask(py::handle problem, py::handle keep, const py::tuple& context,
+                  const std::string& kernel) {
   const ProblemReader reader(problem, context);
   auto* data = static_cast<uint8_t*>(TensorView(keep, "keep").data);
   // The tensors only stand for their shapes, so their strides must not sway the choice.
   NVTEAttnProblem shapes = reader.problem();
   shapes.q = shapes.k = shapes.v = {};
+  if (!kernel.empty()) shapes.dropout_family = dropout_family_of(shapes.backends, kernel);
   const WithoutGil unlocked;
   raise_unless_ok(nvte_attn_dropout_mask(&shapes, data, reader.stream()));
 }
@@ -122,19 +135,30 @@ void cast_to_fp8(py::handle problem, py::handle target, const py::tuple& context
   const ProblemReader reader(problem, context);
   const NVTEAttnCast cast = reader.read_cast(target);
   with_workspace(problem, allocate_workspace,
-                 [&](void* workspace, size_t bytes, NVTEAttnChoice* choice) {
-                   return nvte_attn_cast_to_fp8(&cast, workspace, bytes, reader.stream(), choice);
+                 [&](const Allocate& allocate, NVTEAttnChoice* choice) {
+                   return run_cast(&cast, allocate, reader.stream(), choice);
                  });
 }
 
 int fp8_family(const py::tuple& context) { return nvte_attn_fp8_family(context[1].cast<int>()); }
 
-py::bytes environment() {
+std::string environment() {
   std::string entries;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     if (**entry == 'N' && std::strncmp(*entry, "NVTE_", 5) == 0) entries.append(*entry) += '\0';
   }
   return entries;
+}
+
+py::dict flags() {
+  // Leaked, because Python may be gone when statics are destroyed. The GIL guards it.
+  static auto& [entries, values] = *new std::pair<std::string, py::dict>("unread", py::dict());
+  if (std::string present = environment(); present != entries) {
+    const auto read = flag_values();
+    values = py::cast(read);
+    entries = std::move(present);
+  }
+  return values;
 }
 
 }  // namespace
@@ -147,7 +171,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("cast_to_fp8", cast_to_fp8);
   module.def("fp8_family", fp8_family);
   module.def("tables", tables);
-  module.def("environment", environment);
+  module.def("environment", [] { return py::bytes(environment()); });
+  module.def("flags", flags);
+  module.attr("FLAG_NAMES") = py::tuple(py::cast(flag_names()));
 }
 
 }  // namespace te_rocm::bindings

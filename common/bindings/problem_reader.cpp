@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/routes.h"
+
 namespace te_rocm::bindings {
 namespace {
 
@@ -17,10 +19,12 @@ constexpr Named<NVTE_Bias_Type> kBiasTypes[] = {{"no_bias", NVTE_NO_BIAS},
 constexpr Named<NVTE_Softmax_Type> kSoftmaxTypes[] = {{"vanilla", NVTE_VANILLA_SOFTMAX},
                                                       {"off-by-one", NVTE_OFF_BY_ONE_SOFTMAX},
                                                       {"learnable", NVTE_LEARNABLE_SOFTMAX}};
-constexpr Named<uint32_t> kBackends[] = {{"ck", NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2},
-                                         {"ck-v3", NVTE_ATTN_CK_V3},
-                                         {"ck-v2", NVTE_ATTN_CK_V2},
-                                         {"aotriton", NVTE_ATTN_AOTRITON}};
+constexpr Named<uint32_t> kBackends[] = {
+    {"ck", NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2},
+    {"ck-by-flags", NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2 | kVersionByFlags},
+    {"ck-v3", NVTE_ATTN_CK_V3},
+    {"ck-v2", NVTE_ATTN_CK_V2},
+    {"aotriton", NVTE_ATTN_AOTRITON}};
 
 // The view lasts as long as the string does.
 std::string_view text(py::handle string) {

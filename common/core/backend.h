@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/flags.h"
+#include "core/needs.h"
 #include "core/problem.h"
 
 namespace te_rocm {
@@ -29,17 +30,17 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Reads through none of the problem's pointers.
+  // Why it runs nothing on the call's device, whatever the call needs. Empty if it does.
+  virtual std::string absence(const Call&) const { return {}; }
+
+  // The needs that its kernels for this problem's dtype meet.
+  virtual Needs takes(const Problem& problem) const = 0;
+
+  // Only for a call whose needs it takes. Reads through none of the problem's pointers.
   virtual Plan plan(const Call& call) const = 0;
 
   // Only for a call that plan() accepted.
   virtual void launch(const Call& call, void* workspace, void* stream) const = 0;
-
-  // The selector gives a paged KV cache only to a backend that says so.
-  virtual bool reads_pages() const { return false; }
-
-  // Likewise FP8 operands.
-  virtual bool reads_fp8() const { return false; }
 
   // A cast to FP8, as a problem whose `out` is the source and whose `d_out` is the target.
   virtual Plan plan_cast(const Problem&) const { return {{"has no FP8 cast"}, "", 0}; }

@@ -1,4 +1,4 @@
-// The classes that a table sorts calls into. docs/tables.md defines them, and stored tables rely on
+// The classes that a table sorts calls into. docs/backends.md defines them, and stored tables rely on
 // that: another class, or another boundary, needs another version of the format.
 #pragma once
 

@@ -19,6 +19,8 @@ struct Switch {
 
 constexpr Switch kSwitches[] = {
     {"NVTE_FUSED_ATTN", &Flags::fused_attn},
+    {"NVTE_FLASH_ATTN", &Flags::flash_attn},
+    {"NVTE_UNFUSED_ATTN", &Flags::unfused_attn},
     {"NVTE_FUSED_ATTN_CK", &Flags::ck},
     {"NVTE_FUSED_ATTN_AOTRITON", &Flags::aotriton},
     {"NVTE_AOTRITON_USES_LIBRARY", &Flags::aotriton_uses_library},
@@ -26,6 +28,7 @@ constexpr Switch kSwitches[] = {
     {"NVTE_CK_USES_BWD_V3", &Flags::ck_uses_bwd_v3},
     {"NVTE_CK_IS_V3_ATOMIC_FP32", &Flags::ck_v3_atomic_fp32},
     {"NVTE_ALLOW_NONDETERMINISTIC_ALGO", &Flags::allow_nondeterminism},
+    {"NVTE_FP8_DPA_BWD", &Flags::fp8_backward},
     {"NVTE_DEBUG", &Flags::debug},
     {"NVTE_LOG_FUSED_ATTN_CONFIG", &Flags::log_selection},
     {"NVTE_LOG_CK_CONFIG", &Flags::log_ck},
@@ -46,8 +49,7 @@ bool parse_switch(std::string_view name, bool by_default) {
   bad_argument(name, " is ", quote(value), "; expected 0, 1, true, false, on or off");
 }
 
-void parse_tables(Flags& flags) {
-  const std::string& value = environment_variable("NVTE_BACKEND_TABLE");
+void parse_tables(std::string_view, const std::string& value, Flags& flags) {
   if (lowercase(value) == "shipped") {
     flags.tables = TableUse::kShipped;
   } else if (const std::optional<bool> is_on = as_switch(value)) {
@@ -57,34 +59,58 @@ void parse_tables(Flags& flags) {
   }
 }
 
-void parse_rounding(Flags& flags) {
-  constexpr std::string_view kName = "NVTE_CK_HOW_V3_BF16_CVT";
-  const std::string& value = environment_variable(kName);
-  if (value.empty()) return;
-  require(value == "0" || value == "1" || value == "2", kName, " is ", quote(value),
+void parse_rounding(std::string_view name, const std::string& value, Flags& flags) {
+  require(value == "0" || value == "1" || value == "2", name, " is ", quote(value),
           "; expected 0 (to nearest even), 1 (to nearest, ties away) or 2 (toward zero)");
   flags.ck_v3_rounding = static_cast<Rounding>(value[0] - '0');
 }
 
-// The backends read these themselves, and name the files in their refusals.
-void check_paths() {
-  for (const char* name :
-       {"NVTE_AOTRITON_IMAGE_DIR", "NVTE_AOTRITON_PLUGIN", "NVTE_CK_IMAGE_DIR"}) {
-    const std::string& path = environment_variable(name);
-    const bool has_control = std::ranges::any_of(path, [](unsigned char c) { return c < ' '; });
-    require(path.size() < PATH_MAX && !has_control, name, " is '", printable(path),
-            "'; expected a path");
-  }
+void parse_debug_level(std::string_view name, const std::string& value, Flags& flags) {
+  require(value == "0" || value == "1" || value == "2", name, " is ", quote(value),
+          "; expected 0, 1 or 2");
+  flags.debug_level = value[0] - '0';
 }
 
+void parse_isa(std::string_view, const std::string& value, Flags& flags) {
+  flags.cpu_isa = lowercase(value);
+}
+
+void parse_ck_own_log(std::string_view name, const std::string&, Flags& flags) {
+  flags.log_ck |= parse_switch(name, false);
+}
+
+// The backends read these themselves, and name the files in their refusals.
+void check_path(std::string_view name, const std::string& path, Flags&) {
+  const bool has_control = std::ranges::any_of(path, [](unsigned char c) { return c < ' '; });
+  require(path.size() < PATH_MAX && !has_control, name, " is '", printable(path),
+          "'; expected a path");
+}
+
+struct Setting {
+  std::string_view name;
+  void (*parse)(std::string_view name, const std::string& value, Flags& flags);
+};
+
+constexpr std::string_view kDebugLevel = "NVTE_DEBUG_LEVEL";
+
+constexpr Setting kSettings[] = {
+    {"NVTE_BACKEND_TABLE", parse_tables},
+    {"NVTE_CK_HOW_V3_BF16_CVT", parse_rounding},
+    {kDebugLevel, parse_debug_level},
+    {"NVTE_CPU_ISA", parse_isa},
+    {"CK_FUSED_ATTN_LOG_CONFIG", parse_ck_own_log},
+    {"NVTE_AOTRITON_IMAGE_DIR", check_path},
+    {"NVTE_AOTRITON_PLUGIN", check_path},
+    {"NVTE_CK_IMAGE_DIR", check_path},
+};
+
 Flags parse_flags() {
-  check_paths();
   Flags flags;
   for (const auto& [name, field] : kSwitches) flags.*field = parse_switch(name, flags.*field);
-  flags.log_ck |= parse_switch("CK_FUSED_ATTN_LOG_CONFIG", false);
-  flags.cpu_isa = lowercase(environment_variable("NVTE_CPU_ISA"));
-  parse_tables(flags);
-  parse_rounding(flags);
+  for (const auto& [name, parse] : kSettings) {
+    const std::string& value = environment_variable(name);
+    if (!value.empty()) parse(name, value, flags);
+  }
   return flags;
 }
 
@@ -99,6 +125,20 @@ Flags read_flags() {
     last = {parse_flags(), version};
   }
   return last.flags;
+}
+
+std::vector<std::string_view> flag_names() {
+  std::vector<std::string_view> names;
+  for (const Switch& each : kSwitches) names.push_back(each.name);
+  for (const Setting& each : kSettings) names.push_back(each.name);
+  return names;
+}
+
+std::map<std::string_view, int> flag_values() {
+  const Flags flags = read_flags();
+  std::map<std::string_view, int> values = {{kDebugLevel, flags.debug_level}};
+  for (const auto& [name, field] : kSwitches) values[name] = flags.*field;
+  return values;
 }
 
 }  // namespace te_rocm

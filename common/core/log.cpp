@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <utility>
 
-#include "core/backend_list.h"
 #include "core/errors.h"
+#include "core/routes.h"
 #include "core/tables.h"
 #include "core/text.h"
 

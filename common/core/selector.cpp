@@ -3,8 +3,8 @@
 #include <optional>
 #include <utility>
 
-#include "core/backend_list.h"
 #include "core/errors.h"
+#include "core/routes.h"
 #include "core/tables.h"
 #include "core/validate.h"
 
@@ -46,14 +46,18 @@ void refuse_unless_backward_follows(const Backend& backend, const Call& forward,
   }
 }
 
-// The backend's own plan, and the rules that tie a forward to its backward.
+Plan own_plan(const Backend& backend, const Call& call) {
+  if (std::string absence = backend.absence(call); !absence.empty()) {
+    return {{std::move(absence)}, "", 0};
+  }
+  auto reasons = refusals_beyond(backend.takes(call.problem), call.problem);
+  return reasons.empty() ? backend.plan(call) : Plan{std::move(reasons), "", 0};
+}
+
+// That, and the rules that tie a forward to its backward.
 Plan plan_on(const Backend& backend, const Call& call) {
   const Problem& problem = call.problem;
-  if (problem.pages.table != nullptr && !backend.reads_pages()) {
-    return {{"cannot read a paged KV cache"}, "", 0};
-  }
-  if (is_fp8(problem) && !backend.reads_fp8()) return {{"has no FP8 kernels"}, "", 0};
-  Plan plan = backend.plan(call);
+  Plan plan = own_plan(backend, call);
   if (problem.dropout > 0 && problem.dropout_family != NVTE_ATTN_DROPOUT_UNKNOWN &&
       problem.dropout_family != backend.dropout_family()) {
     plan.refusals.emplace_back(call.pass == NVTE_ATTN_BACKWARD
@@ -73,8 +77,8 @@ Plan plan_on(const Backend& backend, const Call& call) {
 std::optional<Selection> first_to_accept(const Call& call) {
   for (const NVTEAttnBackend name : ordering_of(call).order) {
     if (exclusion(name, call) != nullptr) continue;
-    const Availability found = find_backend(name, call.problem);
-    for (const Backend* backend : {found.library, found.backend}) {
+    for (const Route& route : routes_of(name, call.problem).all) {
+      const Backend* backend = route.find();
       if (backend == nullptr) continue;
       Plan plan = plan_on(*backend, call);
       if (plan.refusals.empty()) return Selection{name, backend, std::move(plan)};
@@ -83,16 +87,31 @@ std::optional<Selection> first_to_accept(const Call& call) {
   return std::nullopt;
 }
 
-// The library's plan if it accepts, and otherwise that of our images with the library's reasons.
-Plan with_library(Plan library, Plan own) {
-  if (library.refusals.empty()) return library;
-  const std::string reasons = "libaotriton: " + join(library.refusals, "; ");
-  if (own.refusals.empty()) {
-    own.kernel += " (not " + reasons + ")";
-  } else {
-    own.refusals.push_back(reasons);
+// The plan of the first route that accepts, or else of the last, with the reasons of those before.
+Plan plan_under(NVTEAttnBackend name, const Call& call) {
+  const auto [routes, absence] = routes_of(name, call.problem);
+  Plan plan{{absence}, "", 0};
+  if (const char* excluded = exclusion(name, call)) {
+    // What excludes a forward usually excludes its backward too, which would only repeat it.
+    if (!routes.empty()) plan = own_plan(*routes.back().find(), call);
+    plan.refusals.emplace(plan.refusals.begin(), excluded);
+    return plan;
   }
-  return own;
+  std::vector<std::string> passed_over;
+  for (const Route& route : routes) {
+    if (route.find() == nullptr) continue;
+    plan = plan_on(*route.find(), call);
+    if (plan.refusals.empty() || route.label.empty()) break;
+    passed_over.push_back(concat(route.label, ": ", join(plan.refusals, "; ")));
+  }
+  for (const std::string& reasons : passed_over) {
+    if (plan.refusals.empty()) {
+      plan.kernel += " (not " + reasons + ")";
+    } else {
+      plan.refusals.push_back(reasons);
+    }
+  }
+  return plan;
 }
 
 }  // namespace
@@ -106,9 +125,10 @@ Selection select(const Call& call) {
 Selection select_cast(const Problem& cast) {
   std::vector<Verdict> verdicts;
   for (const NVTEAttnBackend name : kPreferenceOrder) {
-    const Availability found = find_backend(name, cast);
-    Plan plan = found.backend ? found.backend->plan_cast(cast) : Plan{{found.absence}, "", 0};
-    if (plan.refusals.empty()) return {name, found.backend, std::move(plan)};
+    const auto [routes, absence] = routes_of(name, cast);
+    const Backend* backend = routes.empty() ? nullptr : routes.back().find();
+    Plan plan = backend ? backend->plan_cast(cast) : Plan{{absence}, "", 0};
+    if (plan.refusals.empty()) return {name, backend, std::move(plan)};
     verdicts.push_back({name, false, std::move(plan)});
   }
   throw NoBackendError(concat("No backend can run this cast:", describe(verdicts)));
@@ -118,14 +138,7 @@ std::vector<Verdict> explain(const Call& call) {
   std::vector<Verdict> verdicts;
   bool found = false;
   for (const NVTEAttnBackend name : ordering_of(call).order) {
-    const auto [backend, absence, library] = find_backend(name, call.problem);
-    const char* excluded = exclusion(name, call);
-    // What excludes a forward usually excludes its backward too, which would only repeat it.
-    Plan plan = backend == nullptr    ? Plan{{absence}, "", 0}
-                : excluded != nullptr ? backend->plan(call)
-                                      : plan_on(*backend, call);
-    if (library && !excluded) plan = with_library(plan_on(*library, call), std::move(plan));
-    if (excluded != nullptr) plan.refusals.emplace(plan.refusals.begin(), excluded);
+    Plan plan = plan_under(name, call);
     const bool accepts = plan.refusals.empty();
     if (!accepts) plan.kernel.clear();
     verdicts.push_back({name, accepts && !found, std::move(plan)});

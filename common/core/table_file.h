@@ -1,4 +1,4 @@
-// A table of measured backends, in the format of docs/tables.md.
+// A table of measured backends, in the format of docs/backends.md.
 #pragma once
 
 #include <map>
@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/backend_list.h"
 #include "core/call_kind.h"
+#include "core/routes.h"
 
 namespace te_rocm {
 

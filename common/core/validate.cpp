@@ -9,13 +9,14 @@
 #include <limits>
 
 #include "core/errors.h"
+#include "core/routes.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm {
 namespace {
 
-// Fields appended since take their defaults for a caller built against this first layout.
-constexpr size_t kFirstStructSize = offsetof(Problem, d_softmax_offset) + sizeof(float*);
+// Fields appended since take their defaults for a caller built against the first release.
+constexpr size_t kFirstStructSize = offsetof(Problem, fp8) + sizeof(NVTEAttnFp8);
 constexpr int32_t kMaxCpuThreads = 4096;
 // Keeps the bytes of any buffer with a row for each token of each head inside 63 bits.
 constexpr int64_t kMaxRowsOfAllHeads = int64_t{1} << 48;
@@ -45,8 +46,8 @@ void validate_enums(const Problem& problem) {
   const int dtype = raw_value(problem.dtype);
   require(dtype == kNVTEFloat32 || dtype == kNVTEFloat16 || dtype == kNVTEBFloat16, "dtype is ",
           dtype, "; expected kNVTEFloat32, kNVTEFloat16 or kNVTEBFloat16");
-  require((problem.backends & ~kAllBackends) == 0, "backends is ", problem.backends,
-          "; expected a union of NVTEAttnBackend bits");
+  require((problem.backends & ~(kAllBackends | kVersionByFlags)) == 0, "backends is ",
+          problem.backends, "; expected a union of NVTEAttnBackend bits");
 }
 
 void validate_device(Problem& problem) {

@@ -19,8 +19,8 @@ void require_fp8(const char* name, const NVTEDType& dtype) {
 }  // namespace
 
 NVTEAttnFp8Family fp8_family_of(int device) {
-  const GpuRuntime* runtime = gpu_runtime();
-  if (!runtime || device < 0 || device >= runtime->device_count()) return NVTE_ATTN_FP8_NONE;
+  const GpuRuntime* runtime = device < 0 ? nullptr : gpu_runtime();
+  if (!runtime || device >= runtime->device_count()) return NVTE_ATTN_FP8_NONE;
   const std::string& architecture = runtime->info(device).architecture;
   if (architecture == "gfx942") return NVTE_ATTN_FP8_FNUZ;
   return architecture == "sm_90" || architecture == "gfx950" ? NVTE_ATTN_FP8_OCP

@@ -66,6 +66,12 @@ def test_composable_kernel_writes_the_residual(emulated_gpu, case):
     assert_precise(with_shared_parts(case), "ck-v2", "ck-v2")
 
 
+@on_gfx942
+@pytest.mark.parametrize("feature", [{"softcap": 3}, {"softmax_type": "learnable"}], ids=str)
+def test_keys_stay_where_they_are_if_moving_them_would_show(emulated_gpu, feature):
+    served(PLAIN.but(shared_part=2, sharpness=0.3, **feature), "aotriton")
+
+
 @pytest.mark.parametrize("logit", [None, 8, 16])
 def test_dropout_with_shared_parts_or_a_dominant_key(emulated_gpu, logit):
     case = PLAIN.but(dropout=0.1)

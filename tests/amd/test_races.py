@@ -12,9 +12,9 @@ from judge import assert_accurate, formula, make_inputs
 from vendor_harness import CROSS_PACKED, IMAGES, PLAIN, explain
 
 import transformer_engine_rocm.pytorch as te
+from build_tools.index import AMD_HEADER, write_folder
 from ck_backend.amd.images import assembly
 from ck_backend.amd.images.sources import find_sources
-from common.amd.images.store import write_folder
 
 pytestmark = pytest.mark.emulated
 
@@ -104,7 +104,7 @@ def unchanged_images(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assembly, "with_barrier", lambda architecture, name, code: code)
         write_folder(
-            folder / "gfx950", assembly.assembly_images(find_sources("").root, "gfx950"), {}
+            folder / "gfx950", assembly.assembly_images(find_sources("").root, "gfx950"), AMD_HEADER
         )
     return folder
 
@@ -126,7 +126,9 @@ def test_an_unknown_version_of_a_causal_image_is_left_out(tmp_path, capsys):
         original = find_sources("").root / folder.relative_to(tmp_path) / name
         (folder / name).write_bytes(original.read_bytes() + b"\0")
     (image,) = assembly.assembly_images(tmp_path, "gfx950")
-    assert image.name == "aiter_fwd_hd128_bf16" and "lack a barrier" in capsys.readouterr().err
+    assert (
+        image.file == "aiter_fwd_hd128_bf16.hsaco" and "lack a barrier" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("name", ["fwd_hd192_hd128_bf16", "fwd_hd192_hd128_bf16_causal"])

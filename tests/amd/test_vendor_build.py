@@ -10,9 +10,9 @@ import pytest
 from judge import make_inputs
 from vendor_harness import CAUSAL, explain, reasons, served
 
+from build_tools.cache import cache_folder
 from ck_backend.amd.images.instances import Instance, instances
 from ck_backend.amd.images.sources import WHEEL_SHA256
-from common.amd.images.store import cache_folder
 
 ROOT = Path(__file__).parents[2]
 

@@ -154,7 +154,7 @@ def test_rounding_has_no_bias(emulated_gpu, backend, dtype, head_dim):
         (PLAIN.but(keys=0), "no empty tensors"),
         (CAUSAL.but(head_dim=100), "multiples of 8"),
         (CAUSAL.but(layout="unaligned"), "aligned to 16 bytes"),
-        (PADDED.but(padding="right"), "pass cu_seqlens instead"),
+        (PADDED.but(padding="right"), "padding as cu_seqlens"),
         (PLAIN.but(mask_type="arbitrary"), "no arbitrary mask"),
         (CAUSAL.but(bias_type="pre_scale_bias"), "no pre-scale bias"),
         (CAUSAL.but(softcap=5.0), "no softcap"),

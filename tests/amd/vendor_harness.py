@@ -9,7 +9,7 @@ from judge import Case, Target, assert_served_result, formula, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm import _native
-from transformer_engine_rocm.pytorch.attention import _dispatch
+from transformer_engine_rocm._attention import route
 
 LIBRARY = Path(_native.__file__).with_name("lib")
 IMAGES = Path(os.environ.get("NVTE_CK_IMAGE_DIR") or LIBRARY / "ck.images")
@@ -75,7 +75,7 @@ def served_by_pair(inputs, first, second):
 
 
 def explain(inputs):
-    with mock.patch.object(_dispatch, "attend", lambda p: (_dispatch.explain(p), None, None)):
+    with mock.patch.object(route, "attend", lambda p: (route.explain(p), None, None)):
         return te.attention(**inputs.arguments())
 
 

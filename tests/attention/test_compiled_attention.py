@@ -99,7 +99,7 @@ def test_family_is_fixed_at_trace_time_and_the_kernel_per_call(monkeypatch):
 
 
 def test_warnings_and_autocast_do_not_break_the_graph(monkeypatch):
-    monkeypatch.setattr(te.attention._tracing, "_warned", set())
+    monkeypatch.setattr("transformer_engine_rocm._base.tracing._warned", set())
     monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
     x = torch.randn(8, 2, 2, 16)
     compiled = torch.compile(te.attention, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -154,3 +154,28 @@ def test_opcheck(device, backend, case):
     torch.library.opcheck(forward, forward_arguments)
     detached = [each.detach() if torch.is_tensor(each) else each for each in backward_arguments]
     torch.library.opcheck(backward, tuple(detached))
+
+
+class DocumentsFromPositions(torch.nn.Module):
+    def forward(self, x, positions):
+        starts = (positions == 0).nonzero()[:, 0].int()
+        torch._check(torch.jit.is_tracing() or starts.shape[0] >= 1)
+        cu_seqlens = torch.cat([starts, starts.new_full((1,), x.shape[0])])
+        options = {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
+        return te.attention(x, x, x, cu_seqlens_q=cu_seqlens, **options)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["compile", "export", "jit"])
+def test_a_number_of_sequences_that_depends_on_data(tracer):
+    model, x = DocumentsFromPositions(), torch.randn(12, 2, 16)
+    inputs = x, torch.arange(12) % 7
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        traced = {
+            "compile": lambda: torch.compile(model, backend="eager", fullgraph=True),
+            "export": lambda: torch.export.export(model, inputs).module(),
+            "jit": lambda: torch.jit.trace(model, inputs),
+        }[tracer]()
+        with te.record_attention() as calls:
+            assert torch.equal(traced(*inputs), model(*inputs))
+    assert [call.backend for call in calls] == ["ck-v2"] * 2

@@ -5,7 +5,7 @@ import torch
 from judge import Case, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention._packing import split_packed, tiled_size
+from transformer_engine_rocm._base.views import split_packed, tiled_size
 
 
 def storages(*tensors):

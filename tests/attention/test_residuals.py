@@ -77,6 +77,33 @@ def test_on_every_gpu(gpu_target, name, head_dim):
     check(HARD[name].but(heads=2, head_dim=head_dim, dtype=dtype), gpu_target)
 
 
+def assert_a_merged_output_may_be_zero(target, dtype):
+    """Ring attention gives the backward the output of all blocks, beside one block's residual."""
+    q, k, v, d_out = torch.randn(4, 64, 1, 2, 64, dtype=dtype, device=target.device)
+    inputs = (64, 64, None, None, q, k, v)
+    options = {"qkv_layout": "sbhd_sbhd_sbhd", "attn_mask_type": "no_mask"}
+    with target.chosen_by_flags(), te.record_attention() as calls:
+        out, aux = fused_attn_fwd(True, *inputs, dtype, None, **options)
+        out[..., 0] = 0
+        gradients = fused_attn_bwd(*inputs, out, d_out, dtype, None, aux, None, **options)
+    assert_ran(calls, target.backend)
+    assert all(gradient.isfinite().all() for gradient in gradients[:3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_merged_output_may_be_zero_on_the_cpu(dtype):
+    assert_a_merged_output_may_be_zero(Target("ck-v2", "cpu"), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_merged_output_may_be_zero(gpu_target, dtype):
+    assert_a_merged_output_may_be_zero(gpu_target, dtype)
+
+
+def test_a_lone_key_near_the_softcap_with_a_gradient_of_the_log_sum_exp(gpu_target):
+    check(MANY.but(heads=2, window=(0, 0), softcap=2, sharpness=2, lse=True), gpu_target)
+
+
 def test_the_output_is_the_same_whether_or_not_a_backward_follows(fused_target):
     for case in (MANY, MANY.but(heads=2)):
         inputs = make_inputs(

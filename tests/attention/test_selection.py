@@ -8,14 +8,14 @@ import torch
 from judge import Case, Target, assert_ran, assert_result, check, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _tracing
+from transformer_engine_rocm._base import tracing
 
 BACKENDS = ["ck-v3", "ck-v2", "aotriton", "flash", "unfused"]
 
 
 @pytest.fixture(autouse=True)
 def forget_warnings(monkeypatch):
-    monkeypatch.setattr(_tracing, "_warned", set())
+    monkeypatch.setattr(tracing, "_warned", set())
 
 
 def tensor(device="cpu", head_dim=16):

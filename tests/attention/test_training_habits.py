@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from judge import Case, assert_ran, assert_result, make_inputs, run
+from judge import Case, assert_ran, assert_result, deterministic_mode, make_inputs, run
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
@@ -86,7 +86,11 @@ def test_deterministic_mode_repeats_bit_for_bit(fused_target, monkeypatch, case,
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        with te.record_attention() as calls, fused_target.skipping_refusals():
+        with (
+            deterministic_mode(switch == "torch"),
+            te.record_attention() as calls,
+            fused_target.skipping_refusals(),
+        ):
             first, *repeats = (run(inputs, fused_target.backend) for _ in range(4))
     finally:
         torch.set_num_threads(threads)

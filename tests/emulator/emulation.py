@@ -156,7 +156,12 @@ def emulated(model):
         name: _on_device(inspect.unwrap(getattr(_binding(), name)), position, device)
         for name, position in CONTEXT_POSITIONS.items()
     }
-    return mock.patch.multiple(_binding(), **wrapped)
+    return mock.patch.multiple(_binding(), create=True, emulated_model=model, **wrapped)
+
+
+def serving_model():
+    """The emulated GPU that serves CPU tensors now, if any does."""
+    return getattr(_binding(), "emulated_model", None)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,8 @@ import torch
 from judge import Target
 from judge.gpus import HOPPER, MARKS, TRITON, TRITON_GPUS, serving
 
-from transformer_engine_rocm.pytorch.attention import _tracing
-from transformer_engine_rocm.pytorch.attention._fp8 import formats
+from transformer_engine_rocm._attention.fused import formats
+from transformer_engine_rocm._base import tracing
 
 
 def _device_of(gpu):
@@ -32,4 +32,4 @@ def fp8_target(request):
 
 @pytest.fixture(autouse=True)
 def no_warning_yet(monkeypatch):
-    monkeypatch.setattr(_tracing, "_warned", set())
+    monkeypatch.setattr(tracing, "_warned", set())

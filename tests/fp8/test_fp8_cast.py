@@ -7,7 +7,7 @@ import torch
 from judge import Case, formula, make_inputs
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention._fp8 import cast, formats
+from transformer_engine_rocm._attention.fused import cast, formats
 
 BASE = Case(batch=3, heads=2, queries=139, head_dim=80, gradients=())
 CASES = {

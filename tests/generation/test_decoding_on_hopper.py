@@ -17,7 +17,7 @@ from decoding_cases import (
 from judge import Target, check, make_inputs, paged, run
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _launch
+from transformer_engine_rocm._attention.fused import launch
 
 WIDE = SMALL.but(heads=10, queries=8, lengths_q=(8, 5))
 
@@ -100,7 +100,7 @@ def test_the_workspace_follows_the_query_rows_and_not_the_longest_step(hopper_ta
     )
     inputs = make_inputs(case, hopper_target.device)
     with mock.patch.object(
-        _launch, "allocate_workspace", wraps=_launch.allocate_workspace
+        launch, "allocate_workspace", wraps=launch.allocate_workspace
     ) as allocate:
         (call,) = check(case, hopper_target, inputs)
     (_, size), _ = allocate.call_args

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import transformer_engine_rocm.pytorch as te
-from transformer_engine_rocm.pytorch.attention import _dispatch, inference
+from transformer_engine_rocm import _attention
+from transformer_engine_rocm.pytorch.attention import inference
 
 LAYERS = [te.DotProductAttention(1, 8, qkv_format="bshd", layer_number=n) for n in (1, 2)]
 
@@ -68,7 +69,7 @@ def test_a_first_step_that_fails_in_attention_is_taken_back(cache, failing):
     run(cache, {0: 3}, 1000, LAYERS[:1])
     q, v = x.half() if failing == "arguments" else x, x.half() if failing == "values" else x
     with (
-        mock.patch.object(_dispatch, "attend", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(_attention, "attend", side_effect=torch.OutOfMemoryError),
         pytest.raises((TypeError, torch.OutOfMemoryError)),
     ):
         LAYERS[1](q, x, v, inference_params=cache)

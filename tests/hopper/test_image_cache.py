@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,14 @@ ROOT = Path(__file__).resolve().parents[2]
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && exec echo "release $RELEASE"
 for cubin; do :; done
-echo "$STAMP" | tee "$cubin" > "$(dirname "$cubin")/intermediates/image.ptx"
+echo "$STAMP" | tee "${cubin#-o=}" > "${cubin#-o=}.ptx"
 echo "$REPORT"
 """
 
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("ck_backend/hopper", "common/include", "common/runtime"):
+    for folder in ("build_tools", "ck_backend/hopper", "common/include", "common/runtime"):
         shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder)
     (tmp_path / "nvcc").write_text(COMPILER)
     (tmp_path / "nvcc").chmod(0o755)
@@ -32,7 +33,8 @@ def build(checkout, stamp, *flags, **variables):
     compiler = [checkout.parent / "nvcc", hopper / "kernels/forward.cu", *flags]
     variables = {"XDG_CACHE_HOME": str(checkout.parent / "cache"), "STAMP": stamp, **variables}
     subprocess.run(
-        ["cmake", "-P", hopper / "compile.cmake", "--", cubin, *compiler],
+        [sys.executable, "-Em", "build_tools.hopper_image", cubin, *compiler],
+        cwd=checkout,
         env=os.environ | variables,
         check=True,
     )
@@ -54,7 +56,7 @@ def test_flags_and_the_compiler_count(checkout):
 
 def test_every_included_file_counts(checkout):
     hopper = checkout / "ck_backend/hopper"
-    files = sorted(hopper.rglob("*.cu"))
+    files = [hopper / "kernels/forward.cu"]
     for file in files:
         for name in re.findall(r'#include ["<](.+)[">]', file.read_text()):
             folders = (file.parent, hopper, checkout / "common", checkout / "common/include")
@@ -63,8 +65,19 @@ def test_every_included_file_counts(checkout):
     assert checkout / "common/runtime/tensor_map.h" in files
     build(checkout, "first")
     for file in files:
-        file.write_text(file.read_text() + "\n")
+        file.write_text(file.read_text() + "int more;\n")
         assert build(checkout, str(file)) == str(file)
+
+
+def test_nothing_else_counts(checkout):
+    build(checkout, "first")
+    for name, addition in {
+        "ck_backend/hopper/parts/softmax.cuh": '// A "remark".\n',
+        "ck_backend/hopper/kernels/backward.cu": "int more;\n",
+        "common/include/transformer_engine/attention.h": "int more;\n",
+    }.items():
+        (checkout / name).write_text((checkout / name).read_text() + addition)
+        assert build(checkout, name) == "first"
 
 
 def test_an_image_that_lost_its_schedule_is_not_kept(checkout):

@@ -8,8 +8,8 @@ import torch
 from judge import Case, check, formula, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm._attention.fused import launch
 from transformer_engine_rocm.common.recipe import DelayedScaling
-from transformer_engine_rocm.pytorch.attention import _launch
 
 # In one round, their sums for dQ alone would take 10 MiB.
 PACKED = Case(
@@ -42,7 +42,7 @@ def in_fp8():
 
 @contextlib.contextmanager
 def largest_workspace_is_under(limit):
-    with mock.patch.object(_launch, "allocate_workspace", wraps=_launch.allocate_workspace) as spy:
+    with mock.patch.object(launch, "allocate_workspace", wraps=launch.allocate_workspace) as spy:
         yield
     assert 0 < max(call.args[1] for call in spy.call_args_list) < limit
 

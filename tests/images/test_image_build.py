@@ -3,7 +3,9 @@
 import itertools
 import os
 import re
+import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +13,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-from aotriton import compiler, manifest
+from aotriton import compiler, header, manifest
 from aotriton.image import Feature, Tiling
-from aotriton.kernels.params import VERSION
-from aotriton.kernels.sequences import SPAN_FIELDS
 from aotriton.signature import FIELDS, PARAMS_BYTES
 from aotriton.tuning import Rule, TuningTable
 from aotriton.tuning.candidates import candidates
@@ -28,8 +28,8 @@ def image_named(architecture, name):
 
 
 def test_the_launcher_and_the_kernels_agree_on_the_parameter_struct():
-    claims = [f"sizeof(Params) == {PARAMS_BYTES}", f"Params::kVersion == {VERSION}"]
-    claims.append(f"kSpanBytes == 4 * {SPAN_FIELDS.value}")
+    assert header.PATH.read_text() == header.header(), "run `python -m aotriton.header`"
+    claims = [f"sizeof(Params) == {PARAMS_BYTES}"]
     for field in FIELDS:
         member = f"decltype(Params{{}}.{field.name})"
         kind = "is_pointer_v" if "*" in field.triton_type else "is_integral_v"
@@ -37,7 +37,6 @@ def test_the_launcher_and_the_kernels_agree_on_the_parameter_struct():
         size = 4 if field.triton_type in ("i32", "fp32") else 8
         claims += [f"offsetof(Params, {field.name}) == {field.offset}"]
         claims += [f"std::{kind}<{member}> && sizeof({member}) == {size}"]
-    claims += [f"k{bit.name.title().replace('_', '')} == {bit.value}" for bit in Feature]
     source = '#include <cstddef>\n#include "params.h"\nusing namespace te_rocm::triton;\n'
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     includes = [f"-I{ROOT / path}" for path in ("aotriton/launcher", "common", "common/include")]
@@ -114,3 +113,20 @@ def test_the_cache_returns_only_the_same_image(tmp_path, monkeypatch):
     assert compiler.cached(image) is None
     assert compiler.compile_image(image) == compiler.cached(image)
     assert compiler.cached(replace(image, natural_exp=True)) is None
+
+
+def test_an_image_depends_on_the_code_that_it_imports_and_on_no_comment(tmp_path):
+    for folder in ("aotriton", "build_tools"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+
+    def key_after(name, addition):
+        with (tmp_path / "aotriton/kernels" / name).open("a") as file:
+            file.write(addition)
+        asking = "print(source_key('aotriton.compiler', 'aotriton.kernels.forward'))"
+        command = [sys.executable, "-Ec", f"from build_tools.triton_images import *; {asking}"]
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout
+
+    first = key_after("forward.py", "")
+    assert key_after("softmax.py", "# A remark.\n") == first
+    assert key_after("backward.py", "MORE = 1\n") == first
+    assert key_after("softmax.py", "MORE = 1\n") != first

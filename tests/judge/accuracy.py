@@ -134,7 +134,12 @@ def assert_served_result(inputs, results, calls):
 def check(case, target, inputs=None):
     """Runs a case, asserts that the target served it, and judges it. Returns the passes."""
     inputs = inputs or make_inputs(case, target.device)
-    with te.record_attention() as calls, target.skipping_refusals():
+    # What a backend must take depends on the mode, so that outlasts a refusal.
+    with (
+        deterministic_mode(case.deterministic),
+        te.record_attention() as calls,
+        target.skipping_refusals(),
+    ):
         results = run(inputs, target.backend)
     assert_ran(calls, target.backend, ("forward", "backward")[: 1 + bool(inputs.leaves())])
     assert results["out"].is_contiguous()

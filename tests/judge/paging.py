@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from transformer_engine_rocm.pytorch.attention import _dispatch
-from transformer_engine_rocm.pytorch.attention._pages import with_pages
+from transformer_engine_rocm import _attention
+from transformer_engine_rocm._attention import route, with_pages
 
 from .formula import as_bhsd
 
@@ -28,12 +28,15 @@ def into_pages(tensors, page_size):
 
 @contextlib.contextmanager
 def paged(page_size):
-    attend = _dispatch.attend
+    attend = route.attend
 
     def attend_to_pages(problem):
         k, v = (as_bhsd(each, problem.kv_format).transpose(1, 2) for each in (problem.k, problem.v))
         dense = problem._replace(k=k, v=v, kv_format="bshd")
         return attend(with_pages(dense, *into_pages((k, v), page_size)))
 
-    with mock.patch.object(_dispatch, "attend", attend_to_pages):
+    with (
+        mock.patch.object(route, "attend", attend_to_pages),
+        mock.patch.object(_attention, "attend", attend_to_pages),
+    ):
         yield

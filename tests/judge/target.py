@@ -2,13 +2,13 @@
 
 import contextlib
 import os
+import traceback
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
-import torch
 
-import transformer_engine_rocm.pytorch as te
+from .takes import hardware, has_ck_v3, must_take
 
 FUSED = ("ck-v3", "ck-v2", "aotriton")
 # Set by tests/emulator/run, under which that GPU serves CPU tensors.
@@ -28,12 +28,14 @@ class Target(NamedTuple):
 
     @contextlib.contextmanager
     def skipping_refusals(self):
-        """Skips the test if a backend that need not take every call refuses one."""
+        """Skips the test if the backend refuses a call, unless `takes.py` says that it must not."""
         try:
             yield
         except ValueError as error:
-            may_refuse = self.backend not in (None, "unfused", self.general(self.device).backend)
-            if not may_refuse or "No attention backend" not in str(error):
+            if "No attention backend" not in str(error):
+                raise
+            *_, (refusing_frame, _) = traceback.walk_tb(error.__traceback__)
+            if must_take(self.backend, refusing_frame.f_locals["problem"]):
                 raise
             lines = [line.strip() for line in str(error).splitlines()]
             pytest.skip(next(line for line in lines if line.startswith(self.backend)))
@@ -49,8 +51,6 @@ class Target(NamedTuple):
         return mock.patch.dict(os.environ, {name: str(on) for name, on in flags.items()})
 
     def or_skip(self):
-        if self.backend == "ck-v3":
-            x = torch.zeros(64, 1, 1, 64, dtype=torch.bfloat16, device=self.device)
-            with self.skipping_refusals():
-                te.attention(x, x, x, backend=self.backend)
+        if self.backend == "ck-v3" and not has_ck_v3(self.device):
+            pytest.skip(f"ck-v3 has no kernels for this {hardware(self.device)}")
         return self

@@ -13,7 +13,7 @@ import pytest
 import torch
 from layer_harness import fused_backend
 
-from transformer_engine_rocm.pytorch.attention._fp8 import formats
+from transformer_engine_rocm._attention.fused import formats
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "train_lm.py"
 SMALL = ["--width", "64", "--context", "64", "--batch", "8"]

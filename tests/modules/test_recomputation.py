@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm._base import precision
 from transformer_engine_rocm.common.recipe import DelayedScaling, Format
-from transformer_engine_rocm.pytorch.attention._fp8 import mode
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 
@@ -120,7 +120,7 @@ def on_another_thread(function, *args):
 
 def by_mode(x):
     """Stands for attention, whose FP8 kernels need a GPU or an emulator."""
-    return (x * {None: 1, "e4m3": 2, "e5m2": 3}[mode.current()]).sin()
+    return (x * {None: 1, "e4m3": 2, "e5m2": 3}[precision.current()]).sin()
 
 
 @pytest.mark.parametrize("make_tracker", [our_tracker, ForeignTracker])
@@ -221,7 +221,7 @@ def test_the_fp8_mode_belongs_to_its_thread(is_compiled):
         for _ in range(2):
             assert_close(function(x), ((2 * x).sin(), (3 * x).sin()))
             assert_close(on_another_thread(function, x), ((2 * x).sin(), x.sin()))
-    assert mode.current() is None
+    assert precision.current() is None
 
 
 @pytest.mark.parametrize("name", [*PYTORCHS_OWN, "core"])
@@ -271,7 +271,7 @@ def test_a_failed_recomputation_leaves_nothing_rewound(call):
     states = tracker.get_states()
     with pytest.raises(ZeroDivisionError):
         y.sum().backward()
-    assert mode.current() is None
+    assert precision.current() is None
     assert_close(tracker.get_states(), states)
 
 

@@ -71,7 +71,7 @@ MISTAKES = {
     "starts or ends at row 4": lambda: attend(**packed([4, 8])),
     "within 12 rows": lambda: attend(**packed([6, 12])),
     "hash of the lengths": lambda: attend(**packed(on_rank_one([12, 0], [6, 6]))),
-    "attention_mask is not": lambda: attend(attention_mask=MASK, attn_mask_type="padding"),
+    "does not take a padding mask": lambda: attend(attention_mask=MASK, attn_mask_type="padding"),
     "core_attention_bias is not supported with 'a2a'": lambda: attend(
         "a2a", core_attention_bias_type="post_scale_bias", core_attention_bias=BIAS
     ),

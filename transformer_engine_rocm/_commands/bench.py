@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from ..pytorch.attention._unfused import BYTES_PER_PAIR
+from .._attention import BYTES_PER_PAIR
 from . import chart, options, workload
 from .machine import device_name, versions
 from .timing import Contest, Timing

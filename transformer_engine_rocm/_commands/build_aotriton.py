@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..pytorch._extension import native
+from .._base.extension import native
 from . import files, flags
 from .options import printable
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .. import pytorch as te
-from ..pytorch.attention._record import AttentionCall
+from .._attention import AttentionCall
 from . import flags, options
 from .machine import device_name, versions
 from .trial import Call, Results, Trial

@@ -3,33 +3,10 @@
 import difflib
 import os
 
+from .._base.extension import native
 from .options import printable
 
-RUN_TIME = (
-    "CK_FUSED_ATTN_LOG_CONFIG",
-    "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
-    "NVTE_AOTRITON_IMAGE_DIR",
-    "NVTE_AOTRITON_PLUGIN",
-    "NVTE_AOTRITON_USES_LIBRARY",
-    "NVTE_BACKEND_TABLE",
-    "NVTE_CK_HOW_V3_BF16_CVT",
-    "NVTE_CK_IMAGE_DIR",
-    "NVTE_CK_IS_V3_ATOMIC_FP32",
-    "NVTE_CK_USES_BWD_V3",
-    "NVTE_CK_USES_FWD_V3",
-    "NVTE_CPU_ISA",
-    "NVTE_DEBUG",
-    "NVTE_DEBUG_LEVEL",
-    "NVTE_FLASH_ATTN",
-    "NVTE_FP8_DPA_BWD",
-    "NVTE_FUSED_ATTN",
-    "NVTE_FUSED_ATTN_AOTRITON",
-    "NVTE_FUSED_ATTN_CK",
-    "NVTE_LOG_AOTRITON_CONFIG",
-    "NVTE_LOG_CK_CONFIG",
-    "NVTE_LOG_FUSED_ATTN_CONFIG",
-    "NVTE_UNFUSED_ATTN",
-)
+RUN_TIME = tuple(sorted(native.FLAG_NAMES))
 BUILD_TIME = (
     "AOTRITON_PATH",
     "NVTE_AITER_PATH",

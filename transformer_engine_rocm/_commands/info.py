@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..pytorch._extension import native
+from .._base.extension import native
 from . import flags
 from .build_aotriton import plugin_file
 from .machine import device_name, versions

@@ -6,8 +6,8 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
-from ..pytorch._extension import native
-from ..pytorch.attention._launch import call_context
+from .._attention import call_context
+from .._base.extension import native
 
 _VERSION = 1
 

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import pytorch as te
-from ..pytorch.attention._dispatch import Explanation
+from .._attention import Explanation
+from .._base.internals import zeros_without_memory
 from .options import determinism, number_up_to, whole_number
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# Zeros with a real device and real strides. Fake tensors would add seconds of imports.
-_without_memory = torch._efficientzerotensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +176,7 @@ class Inputs:
             self._options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_kv": cu_seqlens}
             self._options |= {"max_seqlen_q": queries, "max_seqlen_kv": keys}
         if w.arbitrary_mask:
-            make = torch.empty if filled else _without_memory
+            make = torch.empty if filled else zeros_without_memory
             mask = make((1, 1, queries, keys), dtype=torch.bool, device=device)
             self._options["attention_mask"] = mask.bernoulli_(0.25) if filled else mask
         if w.bias == "alibi":
@@ -197,7 +196,7 @@ class Inputs:
         return (w.batch, length) if w.layout == "bshd" else (length, w.batch)
 
     def _tensor(self, *shape: int) -> Tensor:
-        make = torch.randn if self._filled else _without_memory
+        make = torch.randn if self._filled else zeros_without_memory
         return make(shape, dtype=_DTYPES[self.workload.dtype], device=self.device)
 
     def module(self, backend: str | None) -> te.DotProductAttention:

@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..pytorch.attention import _dispatch
-from ..pytorch.attention._arguments import autocast_input, describe
-from ..pytorch.attention._checks import FLOAT32_MAX, check_integer, check_number, check_tensor
-from ..pytorch.attention._dropout import dropout_mask, dropout_state
-from ..pytorch.attention._masks import _WIDEST_WINDOW
-from ..pytorch.attention._pages import check_pages, stand_in, with_pages, without_pages
-from ..pytorch.attention._problem import DTYPES, Problem
+from .. import _attention
+from .._attention import (
+    DTYPES,
+    WIDEST_WINDOW,
+    Problem,
+    autocast_input,
+    check_pages,
+    describe,
+    dropout_mask,
+    dropout_state,
+    stand_in,
+    with_pages,
+    without_pages,
+)
+from .._base.checks import FLOAT32_MAX, check_integer, check_number, check_tensor
+from .._base.internals import is_any_autocast_enabled
 
 
 class Options(NamedTuple):
@@ -49,7 +58,7 @@ def attend(
     block_table: Tensor | None = None,
 ) -> Any:
     # FlashAttention ignores autocast, so that applies only to the inputs that it would refuse.
-    if torch._C._is_any_autocast_enabled() and _share_16_bits(q, k, v):
+    if is_any_autocast_enabled() and _share_16_bits(q, k, v):
         with torch.autocast(q.device.type, enabled=False):
             return _attend(to_problem(q, k, v, qkv_format, lengths, options, block_table), options)
     return _attend(to_problem(q, k, v, qkv_format, lengths, options, block_table), options)
@@ -64,7 +73,7 @@ def _share_16_bits(q: object, k: object, v: object) -> bool:
 def _attend(problem: Problem, options: Options) -> Any:
     if options.return_attn_probs:
         return _attend_with_probabilities(problem)
-    return _dispatch.attend(problem)[0]
+    return _attention.attend(problem)[0]
 
 
 def to_problem(
@@ -108,25 +117,17 @@ def _describe(
         q,
         k,
         v,
-        None,
-        q_format,
-        kv_format,
-        "no_mask" if is_whole else "padding",
-        None,
-        True,
-        (lengths.cu_seqlens_q, lengths.cu_seqlens_k, None, None),
-        lengths.max_seqlen_q,
-        lengths.max_seqlen_k,
-        "no_bias" if options.alibi_slopes is None else "alibi",
-        None,
-        options.alibi_slopes,
-        options.softmax_scale,
-        max(check_number("softcap", options.softcap, -FLOAT32_MAX), 0.0),
-        "vanilla",
-        None,
-        check_number("dropout_p", options.dropout_p, 0.0, 1.0),
-        None,
-        None,
+        q_format=q_format,
+        kv_format=kv_format,
+        attn_mask_type="no_mask" if is_whole else "padding",
+        cu_seqlens=(lengths.cu_seqlens_q, lengths.cu_seqlens_k, None, None),
+        max_seqlen_q=lengths.max_seqlen_q,
+        max_seqlen_kv=lengths.max_seqlen_k,
+        bias_type="no_bias" if options.alibi_slopes is None else "alibi",
+        alibi_slopes=options.alibi_slopes,
+        softmax_scale=options.softmax_scale,
+        softcap=max(check_number("softcap", options.softcap, -FLOAT32_MAX), 0.0),
+        dropout=check_number("dropout_p", options.dropout_p, 0.0, 1.0),
     )
     # Either side may be open here, which Transformer Engine's rules for a window do not allow.
     left, right = _window(options.window_size)
@@ -142,12 +143,12 @@ def _window(window_size: Sequence[int]) -> tuple[int, int]:
         raise TypeError(f"window_size is {window_size!r}; expected a (left, right) pair")
     left = check_integer("window_size[0]", window_size[0], -1)
     right = check_integer("window_size[1]", window_size[1], -1)
-    return min(left, _WIDEST_WINDOW), min(right, _WIDEST_WINDOW)
+    return min(left, WIDEST_WINDOW), min(right, WIDEST_WINDOW)
 
 
 def attend_with_lse(problem: Problem) -> tuple[Tensor, Tensor]:
     """The log-sum-exp is [b, h, s] or [h, t], and +inf for a row that sees no key."""
-    out, lse, _ = _dispatch.attend(problem._replace(wants_lse=True))
+    out, lse, _ = _attention.attend(problem._replace(wants_lse=True))
     assert lse is not None
     lse = lse[0] if problem.q_format == "thd" else lse
     return out, lse.masked_fill(lse == -math.inf, math.inf)
@@ -160,8 +161,8 @@ def _attend_with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor
     state = dropout_state(problem.q.device)
     problem = problem._replace(rng_state=state)
     out, lse = attend_with_lse(problem)
-    probabilities = _dispatch.probabilities(without_pages(problem))
-    verdicts = _dispatch.explain(problem._replace(wants_lse=True)).verdicts
+    probabilities = _attention.probabilities(without_pages(problem))
+    verdicts = _attention.explain(problem._replace(wants_lse=True)).verdicts
     forward = next(each for each in verdicts if each.chosen and each.direction == "forward")
     keep = dropout_mask(
         state, probabilities.shape, problem.dropout, backend=forward.backend, kernel=forward.kernel

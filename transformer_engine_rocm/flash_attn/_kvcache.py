@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pytorch.attention import _dispatch
-from ..pytorch.attention._checks import check_integer, check_shape, check_tensor
-from ..pytorch.attention._index_checks import check_entries
-from ..pytorch.attention._pages import pages_in_use
-from ..pytorch.attention._problem import DTYPES, Problem
+from .. import _attention
+from .._attention import DTYPES, Problem, pages_in_use
+from .._base.checks import check_integer, check_shape, check_tensor
+from .._base.internals import is_any_autocast_enabled
+from .._base.value_checks import check_entries
 from ..pytorch.attention.rope import Rotation, _join_pairs
 from ._attend import Lengths, Options, attend_with_lse, to_problem
 
@@ -88,11 +88,11 @@ def flash_attn_with_kvcache(
             place = _place(positions, pages, k_cache)
             k_cache.index_put_(place, k)
             v_cache.index_put_(place, v)
-        return attend_with_lse(problem) if return_softmax_lse else _dispatch.attend(problem)[0]
+        return attend_with_lse(problem) if return_softmax_lse else _attention.attend(problem)[0]
 
 
 def _without_autocast(q: Tensor) -> AbstractContextManager[Any]:
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         return torch.autocast(q.device.type, enabled=False)
     return nullcontext()
 

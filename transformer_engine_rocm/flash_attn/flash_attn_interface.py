@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pytorch.attention._packing import split_packed
+from .._base.views import split_packed
 from ._attend import WHOLE_ROWS, Lengths, Options, attend
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 

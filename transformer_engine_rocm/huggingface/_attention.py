@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pytorch.attention._functional import attention
-from ..pytorch.attention._tracing import warn
+from .._attention import attention
+from .._base.tracing import warn
 from . import _keywords, _layout
 from ._documents import KEYWORD, Documents, given_lengths, refuse, segments_of, thread
 from ._layout import Layout

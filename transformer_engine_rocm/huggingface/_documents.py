@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from ..pytorch.attention._tracing import is_transformed
+from .._base.internals import assert_async
+from .._base.tracing import is_transformed
 
 KEYWORD = "packed_documents"
 LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -115,7 +116,7 @@ def given_lengths(arguments: dict[str, Any]) -> tuple[Any, ...] | None:
 
 def segments_of(cu_seqlens: Tensor, batch: int, rows: int) -> Tensor:
     """Each token's document. Spare tokens at the end make one more."""
-    torch._assert_async(
+    assert_async(
         (cu_seqlens[-1] <= batch * rows) & (cu_seqlens.diff() >= 0).all(),
         "cu_seq_lens_q and cu_seq_lens_k must not fall, or run past the batch's tokens",
     )
@@ -196,6 +197,6 @@ def _has_cached(arguments: dict[str, Any]) -> bool:
 
 def _refuse_any(starts: Tensor, problem: str) -> None:
     if not (may_read(starts) or is_transformed()):
-        torch._assert_async(~starts.any(), problem)
+        assert_async(~starts.any(), problem)
     elif starts.any():
         raise ValueError(problem)

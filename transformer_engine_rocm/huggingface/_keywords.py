@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..pytorch.attention._tracing import run_at_trace_time
+from .._base.internals import run_at_trace_time
 from ._documents import KEYWORD, LENGTHS
 
 _UNDERSTOOD = (

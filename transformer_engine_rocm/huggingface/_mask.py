@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from ..pytorch.attention._tracing import is_transformed, run_at_trace_time
+from .._base.internals import may_break_graph, tree_map_only
+from .._base.tracing import is_transformed
 from . import _layout
 from ._documents import OTHER_ROWS, Documents, refuse, thread
 from ._layout import Extent, Layout
@@ -124,7 +124,7 @@ def make_mask(
     if make_tensor is None:
         if (pattern := plain_pattern(mask_function)) is not None and (lengths or segments is None):
             mask = _compact(pattern._replace(segments=segments), extent, is_token, dtype, lengths)
-        elif not torch.compiler.is_compiling() or _may_break_graph():
+        elif not torch.compiler.is_compiling() or may_break_graph():
             mask = _compact_from_closure(mask_function, extent, is_token, dtype, segments, lengths)
     if mask is not None:
         return mask
@@ -171,16 +171,6 @@ def _cut_into_chunks(segments: Tensor, is_token: Tensor | None, chunk: int) -> T
         is_first = is_first | (is_token[:, : len(row)].cumsum(1) == 1) & is_token[:, : len(row)]
     position = row - torch.where(is_first, row, 0).cummax(1).values
     return (position % chunk == 0).cumsum(1)
-
-
-@run_at_trace_time
-def _may_break_graph() -> bool:
-    if torch.compiler.is_exporting():
-        return False
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracer = InstructionTranslator.current_tx()
-    return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 # Dynamo cannot look into a closure.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..pytorch.attention._tracing import run_at_trace_time
+from .._base.internals import run_at_trace_time
 from . import _documents, _keywords
 from ._documents import KEYWORD, LENGTHS, Documents, thread
 

@@ -9,15 +9,14 @@ from .attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
-from .attention._dropout import dropout_mask, dropout_state
-from .attention._fp8.cast import cast_to_fp8
-from .attention._functional import attention
-from .attention._record import record_attention
 from .distributed import CudaRNGStatesTracker, checkpoint
 from .fp8 import autocast, fp8_autocast
 from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .transformer import TransformerLayer
 from .utils import get_device_compute_capability, is_bf16_available
+
+# isort: split
+from .._attention import attention, cast_to_fp8, dropout_mask, dropout_state, record_attention
 
 # `attention` names both our function and Transformer Engine's subpackage. The function takes the
 # name, since torch.compile cannot call a module, and shares the subpackage's attributes.

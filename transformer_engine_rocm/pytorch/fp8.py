@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from .._base import precision
+from .._base.internals import run_at_trace_time
+from .._base.tracing import warn_once
 from ..common.recipe import DelayedScaling, Format, Recipe
-from .attention._fp8 import mode
-from .attention._tracing import run_at_trace_time, warn_once
 
 __all__ = ["autocast", "fp8_autocast"]
 
@@ -31,10 +32,10 @@ def autocast(
             "Float8CurrentScaling from transformer_engine_rocm.common.recipe"
         )
     if enabled and (recipe.fp8_dpa or recipe.fp8_mha):
-        return mode.using("e5m2" if recipe.fp8_format is Format.HYBRID else "e4m3")
+        return precision.using("e5m2" if recipe.fp8_format is Format.HYBRID else "e4m3")
     if enabled:
         _warn_of_no_effect()
-    return mode.using(None)
+    return precision.using(None)
 
 
 def fp8_autocast(

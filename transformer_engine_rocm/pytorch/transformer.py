@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
-from ._replay import keep_settings
-from .attention._checks import check_number, check_option
-from .attention._masks import parse_mask_type
+from .._attention import parse_mask_type
+from .._base.checks import check_number, check_option
+from .._base.replay import keep_settings
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS, RotatingModule
 from .distributed._collectives import Group, all_gather

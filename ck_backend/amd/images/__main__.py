@@ -1,12 +1,12 @@
 """Build one architecture's images: `python -m ck_backend.amd.images --arch gfx942 --output DIR`."""
 
 import argparse
-import os
 import shutil
 import sys
 from pathlib import Path
 
-from common.amd.images.store import Image, write_folder
+from build_tools.index import AMD_HEADER, Entry, write_folder
+from build_tools.triton_images import default_jobs
 
 from .assembly import assembly_images
 from .composable import Compiler, CompilerError, find_clang
@@ -14,12 +14,11 @@ from .instances import LISTS, instances
 from .sources import DownloadError, Sources, find_sources
 
 
-def _composable_images(sources: Sources, args: argparse.Namespace) -> list[Image]:
+def _composable_images(sources: Sources, args: argparse.Namespace) -> list[Entry]:
     if args.instances == "none":
         raise CompilerError("not built; reinstall with NVTE_CK_INSTANCES=default")
     compiler = Compiler(find_clang(args.compiler), sources.ck_headers, args.arch)
-    jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
-    return compiler.images(instances(args.instances), jobs)
+    return compiler.images(instances(args.instances), default_jobs())
 
 
 def main() -> None:
@@ -33,7 +32,7 @@ def main() -> None:
 
     folder = args.output / args.arch
     folder.mkdir(parents=True, exist_ok=True)
-    images: list[Image] = []
+    images: list[Entry] = []
     absences = {}
     try:
         sources = find_sources(args.aiter)
@@ -45,8 +44,11 @@ def main() -> None:
         absences = {"ck-v2": str(error), "ck-v3": str(error)}
     except CompilerError as error:
         absences = {"ck-v2": str(error)}
-    write_folder(folder, images, absences)
+    write_folder(folder, images, AMD_HEADER)
+    for stale in folder.glob("*.absent"):
+        stale.unlink()
     for backend, reason in absences.items():
+        (folder / f"{backend}.absent").write_text(" ".join(reason.split()) + "\n")
         print(f"{args.arch} gets no {backend}: {reason}", file=sys.stderr)
     print(f"{args.arch}: {len(images)} images for ck-v2 and ck-v3")
 

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from common.amd.images.store import Image
+from build_tools.index import Entry
 
 from .barriers import with_barrier
 
@@ -17,7 +17,7 @@ _ARGUMENT_BYTES = re.compile(rb"\.kernarg_segment_size(?:\xcc(.)|\xcd(..))", re.
 _UNUSED = re.compile(r"MI30[08]/(?!.*_rt).*|.*_(a16_.*|shuffle_)group|.*/fwd_hd192_.*")
 
 
-def assembly_images(root: Path, architecture: str) -> list[Image]:
+def assembly_images(root: Path, architecture: str) -> list[Entry]:
     """Each with the size of its argument block, which the launcher compares with its own."""
     images = []
     for path in sorted((root / "hsa" / architecture).glob("fmha_v3_*/**/*.co")):
@@ -29,5 +29,6 @@ def assembly_images(root: Path, architecture: str) -> list[Image]:
         elif (symbol := _SYMBOL.search(code)) and (size := _ARGUMENT_BYTES.search(code)):
             name = f"aiter_{path.stem}" + "_mi308" * (path.parent.name == "MI308")
             argument_bytes = int.from_bytes(size[1] or size[2], "big")
-            images.append(Image(name, symbol[1].decode(), code, {"argument_bytes": argument_bytes}))
+            facts = {"symbol": symbol[1].decode(), "argument_bytes": argument_bytes}
+            images.append(Entry(f"{name}.hsaco", code, facts))
     return images

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from common.amd.images.store import Image, cached
+from build_tools.cache import cached
+from build_tools.index import Entry
 
 from .instances import Instance
 
@@ -76,6 +77,20 @@ def _instance_options(instance: Instance, architecture: str) -> list[str]:
     return [*_OPTIONS, f"--offload-arch={architecture}", *definitions]
 
 
+def entry_of(instance: Instance, code: bytes) -> Entry:
+    facts: dict[str, str | int] = {
+        "symbol": f"ck_{instance.direction}",
+        "dtype": instance.dtype,
+        "head_dim": instance.head_dim,
+        "exact": int(instance.exact),
+        "masked": int(instance.masked),
+        "bias": instance.bias,
+        "dropout": int(instance.dropout),
+        "own_rows": instance.own_rows,
+    }
+    return Entry(f"{instance.name}.hsaco", code, facts)
+
+
 class Compiler:
     def __init__(self, clang: str, headers: Path, architecture: str) -> None:
         self._clang, self._architecture = clang, architecture
@@ -109,25 +124,15 @@ class Compiler:
             print(f"compiled {instance.name}", file=sys.stderr, flush=True)
             return output.read_bytes()
 
-    def image(self, instance: Instance) -> Image:
+    def image(self, instance: Instance) -> Entry:
         options = _instance_options(instance, self._architecture)
         sources = _digest(
             DEVICE_SOURCES, "backward*" if instance.direction == "fwd" else "forward*"
         )
         key = f"{self._key} {sources} {instance.direction} {options}"
-        code = cached(key, functools.partial(self._compile, instance, options))
-        facts: dict[str, str | int] = {
-            "dtype": instance.dtype,
-            "head_dim": instance.head_dim,
-            "exact": int(instance.exact),
-            "masked": int(instance.masked),
-            "bias": instance.bias,
-            "dropout": int(instance.dropout),
-            "own_rows": instance.own_rows,
-        }
-        return Image(instance.name, f"ck_{instance.direction}", code, facts)
+        return entry_of(instance, cached(key, functools.partial(self._compile, instance, options)))
 
-    def images(self, instances: Sequence[Instance], jobs: int) -> list[Image]:
+    def images(self, instances: Sequence[Instance], jobs: int) -> list[Entry]:
         """Those that compile. aotriton takes the calls of one that does not."""
         with ThreadPoolExecutor(max(1, min(jobs, _memory_bytes() // BYTES_PER_JOB))) as pool:
             attempts = [pool.submit(self.image, instance) for instance in instances]

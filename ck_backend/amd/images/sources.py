@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from common.amd.images.store import cache_folder
+from build_tools.cache import cache_folder
 
 WHEEL = "amd-aiter==0.1.7.post2.dev18"
 WHEEL_SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"

@@ -17,12 +17,12 @@ class AiterBackend final : public VendorBackend {
   }
 
  private:
+  Needs takes(const Problem&) const override {
+    return kNeedLengths | kNeedWindow | kNeedLseGradient | kNeedDeterminism;
+  }
+
   void check_features(const Call& call, Reasons& reasons) const override {
-    const Problem& problem = call.problem;
-    reasons.refuse_if(problem.bias_type == NVTE_POST_SCALE_BIAS, "takes no bias");
-    reasons.refuse_if(problem.bias_type == NVTE_ALIBI, "takes no ALiBi");
-    reasons.refuse_if(problem.dropout > 0, "takes no dropout");
-    (call.pass == NVTE_ATTN_FORWARD ? check_forward : check_backward)(problem, reasons);
+    (call.pass == NVTE_ATTN_FORWARD ? check_forward : check_backward)(call.problem, reasons);
   }
 
   void add_steps(const Call& call, const Operands& operands, VendorSteps& steps) const override {

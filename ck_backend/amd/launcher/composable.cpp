@@ -174,6 +174,11 @@ class ComposableBackend final : public VendorBackend {
   }
 
  private:
+  Needs takes(const Problem&) const override {
+    return kNeedLengths | kNeedWindow | kNeedPostScaleBias | kNeedAlibi | kNeedDropout |
+           kNeedLseGradient | kNeedDeterminism;
+  }
+
   void check_features(const Call& call, Reasons& reasons) const override {
     const Problem& problem = call.problem;
     if (problem.dropout > 0) check_dropout(problem, reasons);

@@ -17,6 +17,15 @@ VendorSteps VendorBackend::no_steps(const Call& call, void* workspace) const {
   return VendorSteps(Catalog::for_backend(name_, device), device, workspace);
 }
 
+std::string VendorBackend::absence(const Call& call) const {
+  try {
+    Catalog::for_backend(name_, call.problem.device_index);
+    return {};
+  } catch (const Refusal& refusal) {
+    return refusal.what();
+  }
+}
+
 Plan VendorBackend::plan(const Call& call) const {
   Reasons reasons;
   check_shared_features(call.problem, reasons);

@@ -23,6 +23,7 @@ class VendorBackend : public Backend {
  public:
   explicit VendorBackend(std::string name) : name_(std::move(name)) {}
 
+  std::string absence(const Call& call) const final;
   Plan plan(const Call& call) const final;
   void launch(const Call& call, void* workspace, void* stream) const final;
 

@@ -161,7 +161,8 @@ class Channels {
     for (int64_t channel = 0; channel < count; channel += Isa::kLanes) {
       const Vec<Isa> nearest = vec<Isa>(rounded + channel);
       const Ints step = *reinterpret_cast<Ints*>(steps + channel) << residual_shift();
-      const auto exact = Vec<Isa>(Ints(nearest) + step);
+      // A step down from zero would be NaN. An output merged with others can meet one.
+      const auto exact = Vec<Isa>(Ints(nearest) + (step & (nearest != 0)));
       sums += (exact - nearest) * vec<Isa>(factors + channel);
     }
     float sum = 0;

@@ -64,7 +64,7 @@ class Consumer {
       if constexpr (!kOfKeys) {
         read_record();
         minus_delta_ = OfQueries(record().minus_delta);
-        start_ = work().band.begin;
+        at_ = KeyCursor(work());
       }
       d_scored_.clear();
       d_weighted_.clear();
@@ -100,7 +100,7 @@ class Consumer {
 
   __device__ void read_record() {
     is_large_ = record().is_large;
-    if constexpr (kOfKeys) start_ = record().start;
+    if constexpr (kOfKeys) at_.start = record().start;
     units_ = record().units;
     lse_ = OfQueries(record().lse);
   }
@@ -154,9 +154,9 @@ class Consumer {
 
   __device__ void subtract_lse(Scores& scores) {
     float exponent_unit = units_.score * kLog2E;
-    if (is_large_ | !visibility_.is_interior(start_)) {  // one branch, as in the forward
+    if (is_large_ | !visibility_.is_interior(at_.start)) {  // one branch, as in the forward
       if (is_large_) subtract_large_lse(scores), exponent_unit = kLog2E;
-      visibility_.apply(scores, work(), consumer_, start_);
+      visibility_.apply(scores, work(), consumer_, at_.start);
     }
     scores.for_each([&](float& score, int half, int column) {
       score = fmaf(score, exponent_unit, -lse_.at(half, column));
@@ -194,7 +194,7 @@ class Consumer {
     }
 
     const Streamed& streamed = shared_.streamed()[step_];
-    ++step_, start_ += kStreamedRows;
+    ++step_, at_.advance();
     const auto of_scores = [&] {
       return weighted_sum<E4M3, kPartChannels>(d_scored_, rounded_d_scores,
                                                *streamed.transposed_scored);
@@ -233,7 +233,7 @@ class Consumer {
     static_assert(!(kFeatures & kDropout) || Scores::kSize <= 32);
     const int head = kOfKeys ? record().head : work().head;
     return dropout_.bits<kStreamedRows, kOfKeys>(work().batch * p_.heads + head, first_row(),
-                                                 start_);
+                                                 at_.start);
   }
 
   __device__ void write(Fragment<kHeadDim>& sums, const NVTEAttnRows& rows, float factor,
@@ -251,7 +251,7 @@ class Consumer {
   const Turns<kConsumers> turns_{consumer_};
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
-  int start_;  // of the streamed tile
+  KeyCursor at_;  // For keys, only its start counts, and each record sets that.
   Visibility<kStreamedRows, kOfKeys> visibility_;
   // From the record of the own queries, or of this step's.
   OfQueries lse_, minus_delta_;

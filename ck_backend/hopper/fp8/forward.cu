@@ -29,13 +29,13 @@ class Consumer {
       open_tile();
       if constexpr (kOverlaps) {
         take_scores_alone();
-        while (start_ < end_) take_both();
+        while (!keys_.is_done()) take_both();
         take_sum_alone();
       } else {
         do {
           take_scores_alone();
           take_sum_alone();
-        } while (start_ < end_);
+        } while (!keys_.is_done());
       }
       shared_.own().release(tile_);
       write_tile();
@@ -51,8 +51,7 @@ class Consumer {
   __device__ float unit() const { return fabsf(signed_unit_) > 0 ? fabsf(signed_unit_) : 1; }
 
   __device__ void open_tile() {
-    start_ = work().band.begin;
-    end_ = work().band.end;
+    keys_ = KeyCursor(work());
     visibility_ = {work(), consumer_};
     signed_unit_ = score_unit(p_, work().batch, work().head);
     softmax_ = {};
@@ -103,9 +102,7 @@ class Consumer {
   }
 
   // While the products run, so that the next step can start its own at once.
-  __device__ void await_next_keys() {
-    shared_.streamed().wait(step_ + (start_ + kStreamedRows < end_));
-  }
+  __device__ void await_next_keys() { shared_.streamed().wait(step_ + !keys_.is_last()); }
 
   // While the products run.
   __device__ void draw_dropout() {
@@ -113,18 +110,18 @@ class Consumer {
 #pragma unroll
     for (int key = 0; key < kStreamedRows; key += kDrawnKeys) {
       kept_[key / kDrawnKeys] = dropout_.bits<kDrawnKeys, false>(
-          work().batch * p_.heads + work().head, first_row(), start_ + key);
+          work().batch * p_.heads + work().head, first_row(), keys_.start + key);
     }
   }
 
   __device__ void aim(Scores& scores) {
     // One branch for both, as each that is taken costs a few percent.
-    if (!(signed_unit_ > 0) | !visibility_.is_interior(start_)) {
+    if (!(signed_unit_ > 0) | !visibility_.is_interior(keys_.start)) {
       if (!(signed_unit_ > 0)) {
         const float sign = signed_unit_ < 0 ? -1 : signed_unit_;
         scores.for_each([&](float& score, int, int) { score *= sign; });
       }
-      visibility_.apply(scores, work(), consumer_, start_);
+      visibility_.apply(scores, work(), consumer_, keys_.start);
     }
     softmax_.aim(scores, unit());
   }
@@ -138,7 +135,7 @@ class Consumer {
       });
     }
     weights_.round_from(scores);
-    start_ += kStreamedRows;
+    keys_.advance();
     ++step_;
   }
 
@@ -161,7 +158,7 @@ class Consumer {
   const int consumer_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
-  int start_, end_;  // the keys of this tile that are still to come
+  KeyCursor keys_;
   float signed_unit_;
   uint32_t kept_[kStreamedRows / kDrawnKeys];
   Visibility<kStreamedRows, false> visibility_;

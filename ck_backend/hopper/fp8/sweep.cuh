@@ -10,8 +10,8 @@
 
 #include "fp8/record.cuh"
 #include "fp8/tiles.cuh"
-#include "parts/query_cursor.cuh"
 #include "parts/roles.cuh"
+#include "parts/walk.cuh"
 
 namespace te_rocm::hopper {
 
@@ -53,19 +53,19 @@ struct Shared {
   __device__ StreamedChannel streamed() { return {streamed_tiles, streamed_signals}; }
 };
 
-// The key tiles that a query tile sees, from first to last.
-struct KeyCursor {
-  int head, start, slot;
+// With the place of each tile's transposed copy.
+struct KeySlotCursor : KeyCursor {
+  int head, slot;
 
-  __device__ KeyCursor(const Fp8Params& p, const Work& work)
-      : head(work.head / p.heads_per_kv),
-        start(work.band.begin),
+  __device__ KeySlotCursor(const Fp8Params& p, const Work& work)
+      : KeyCursor(work),
+        head(work.head / p.heads_per_kv),
         slot(head * p.key_slots.per_head + start / kStreamedRows +
              (p.keys.starts
                   ? first_packed_slot(work.tile.keys, work.tile.entry, p.round, kStreamedRows)
                   : (work.batch - p.round.first) * p.key_slots.per_dense_entry)) {}
 
-  __device__ void advance(const Params&) { start += kStreamedRows, ++slot; }
+  __device__ void advance(const Params&) { KeyCursor::advance(), ++slot; }
 };
 
 // Of the queries or of the keys.
@@ -86,7 +86,7 @@ __device__ inline void load_tiles(const Fp8Params& p, Shared& shared) {
       load_rows<kOfKeys>(own, p, work, work.head, work.tile.start, filled);
     });
 
-    std::conditional_t<kOfKeys, QueryCursor, KeyCursor> at(p, work);
+    std::conditional_t<kOfKeys, QueryCursor, KeySlotCursor> at(p, work);
     for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
       shared.work.announce(left, left == work.steps);
       constexpr int kBytes = sizeof(Streamed) + kOfKeys * sizeof(Record);

@@ -4,9 +4,9 @@
 #include "kernels/image.cuh"
 #include "parts/bias.cuh"
 #include "parts/ordering.cuh"
-#include "parts/query_cursor.cuh"
 #include "parts/query_record.cuh"
 #include "parts/roles.cuh"
+#include "parts/walk.cuh"
 
 namespace te_rocm::hopper {
 

@@ -9,6 +9,7 @@
 #include "parts/roles.cuh"
 #include "parts/softmax.cuh"
 #include "parts/visibility.cuh"
+#include "parts/walk.cuh"
 
 namespace te_rocm::hopper {
 namespace {
@@ -62,19 +63,19 @@ __device__ void load_tiles(const Params& p, Shared& shared) {
     });
 
     const int kv_head = work.head / p.heads_per_kv;
-    int start = work.band.begin;
-    for (int left = work.steps; left > 0; --left, ++step, start += kStreamedRows) {
+    KeyCursor at(work);
+    for (int left = work.steps; left > 0; --left, ++step, at.advance()) {
       shared.work.announce(left, left == work.steps);
       constexpr int kKeyBytes = sizeof(KeyTile) + kHasBias * sizeof(StreamedBias);
       shared.k().fill(step, kKeyBytes, [&](KeyTile& k, Barrier& filled) {
-        k.load(p.k, work.tile.keys, work.batch, kv_head, start, filled);
+        k.load(p.k, work.tile.keys, work.batch, kv_head, at.start, filled);
         if constexpr (kHasBias) {
           shared.bias_tiles[step % kStreamedStages].load(p.bias, work.batch, work.head,
-                                                         work.tile.start, start, filled);
+                                                         work.tile.start, at.start, filled);
         }
       });
       shared.v().fill(step, sizeof(ValueTile), [&](ValueTile& v, Barrier& filled) {
-        v.load(p.v, work.tile.keys, work.batch, kv_head, start, filled);
+        v.load(p.v, work.tile.keys, work.batch, kv_head, at.start, filled);
       });
     }
   }
@@ -92,7 +93,7 @@ class Consumer {
     weights_.round_from(scores_);
     out_.clear();
     while (true) {
-      while (start_ < end_) {
+      while (!keys_.is_done()) {
         start_products<true>();
         weigh<true>();
         finish_sum(step_ - 2);
@@ -121,8 +122,7 @@ class Consumer {
   __device__ bool open_tile() {
     shared_.q().wait(tile_);
     if (work().is_last) return false;
-    start_ = work().band.begin;
-    end_ = work().band.end;
+    keys_ = KeyCursor(work());
     visibility_ = {work(), consumer_};
     if constexpr (kFeatures & kAlibi) {
       slope_ = alibi_slope(p_, work().batch, work().head);
@@ -156,16 +156,16 @@ class Consumer {
     if constexpr (kHasBias)
       shared_.bias_tiles[step_ % kStreamedStages].add_to<false>(scores_, p_.bias, consumer_);
     shared_.k().release(step_);
-    shared_.q().release_if(start_ + kStreamedRows >= end_, tile_);
+    shared_.q().release_if(keys_.is_last(), tile_);
 
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
-    if constexpr (kFeatures & kAlibi) apply_alibi(p_, scores_, slope_, level_key_ - start_);
-    visibility_.apply(scores_, work(), consumer_, start_);
+    if constexpr (kFeatures & kAlibi) apply_alibi(p_, scores_, slope_, level_key_ - keys_.start);
+    visibility_.apply(scores_, work(), consumer_, keys_.start);
     softmax_.take_in(scores_, p_.unit, p_.peak_slack);
     if constexpr (kFeatures & kDropout) {
       dropout_.for_each<kStreamedRows, false>(work().batch * p_.heads + work().head,
                                               work().tile.start + consumer_ * kWarpgroupRows,
-                                              start_, [&](int half, int column, bool is_kept) {
+                                              keys_.start, [&](int half, int column, bool is_kept) {
                                                 if (!is_kept) scores_.at(half, column) = 0;
                                               });
     }
@@ -173,7 +173,7 @@ class Consumer {
     // softmax. No total is negative, but asking makes the exponentials come first.
     scores_.pin();
     shared_.v().wait(step_, __any_sync(kWholeWarp, softmax_.total[0] + softmax_.total[1] < 0));
-    start_ += kStreamedRows;
+    keys_.advance();
     ++step_;
   }
 
@@ -203,7 +203,7 @@ class Consumer {
   const Turns<kConsumers> turns_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
-  int start_, end_;  // the keys of this tile that are still to come
+  KeyCursor keys_;
   float slope_;
   int level_key_;  // on the diagonal of the warpgroup's first query
   Visibility<kStreamedRows, false> visibility_;

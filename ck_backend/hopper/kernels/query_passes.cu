@@ -22,10 +22,10 @@ __device__ RowShare share_of_row(const Params& p, const Work& work, int row) {
     const auto add = [&](uint32_t left_pair, uint32_t pair_codes, uint32_t right_pair) {
       const float2 a = with_residuals(left_pair, pair_codes), b = unpack(right_pair);
       share.delta = fmaf(a.x, b.x, fmaf(a.y, b.y, share.delta));
+      share.lost += abs(int{int8_t(pair_codes)}) + abs(int{int8_t(pair_codes >> 8)});
     };
     add(left.x, codes.x, right.x), add(left.y, codes.x >> 16, right.y);
     add(left.z, codes.y, right.z), add(left.w, codes.y >> 16, right.w);
-    share.lost_bits += __popc(codes.x) + __popc(codes.y);
   }
   return share;
 }

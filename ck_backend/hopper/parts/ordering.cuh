@@ -3,7 +3,7 @@
 
 #include "isa/sync.cuh"
 #include "parts/bias.cuh"
-#include "parts/query_cursor.cuh"
+#include "parts/walk.cuh"
 
 namespace te_rocm::hopper {
 

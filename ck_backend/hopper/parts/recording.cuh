@@ -23,8 +23,8 @@ __device__ inline float block_sum(float value) {
 
 // Of one thread's channels.
 struct RowShare {
-  float delta;    // out . d_out
-  int lost_bits;  // that are set in the residual
+  float delta;  // out . d_out
+  int lost;     // the sum of the residual's magnitudes
 };
 
 // Also writes the tile's share of the sink's gradient. share_of_row(is_token, row) gives a
@@ -39,18 +39,18 @@ __device__ void record_statistics(const Params& p, const Work& work, int64_t slo
     return is_token && column.data ? *row_address<float>(column, work.batch, work.head, row) : 0.0f;
   };
   const float lse = read(p.lse), residual = read(p.lse_residual), d_lse = read(p.d_lse);
-  auto [delta, lost_bits] = share_of_row(is_token, row);
+  auto [delta, lost] = share_of_row(is_token, row);
   for (int distance = 1; distance < kThreadsPerRow; distance *= 2) {
     delta += __shfl_xor_sync(kWholeWarp, delta, distance);
-    lost_bits += __shfl_xor_sync(kWholeWarp, lost_bits, distance);
+    lost += __shfl_xor_sync(kWholeWarp, lost, distance);
   }
   const bool has_weights = is_token && lse != -INFINITY;
   delta = has_weights ? delta - d_lse : 0;
   const bool is_large =
       __syncthreads_or(has_weights && fabsf(lse) * kLog2E > kLargeExponent) || counts_as_large;
-  // An output that rounding left alone is most likely a copy of one value. Others lose 4 bits a
-  // byte.
-  const bool is_copy = has_weights && lost_bits <= p.head_dim_v;
+  // An output that rounding all but left alone is most likely a copy of one value: other codes are
+  // 64 on average. Beside a d_lse there is nothing to mend, and mending would skip a softcap.
+  const bool is_copy = has_weights && d_lse == 0 && lost <= 8 * p.head_dim_v;
   const bool has_copy = __syncthreads_or(is_copy);
   Record& statistics = reinterpret_cast<Record*>(p.statistics)[slot];
   if (threadIdx.x % kThreadsPerRow == 0) {

@@ -27,7 +27,9 @@ __device__ inline uint32_t gather_residuals(const uint2& first, const uint2& sec
 // A rounded pair with the codes in the low two bytes of `codes`.
 __device__ inline float2 with_residuals(uint32_t rounded, uint32_t codes) {
   const auto restore = [](float nearest, int8_t code) {
-    return __int_as_float(__float_as_int(nearest) + code * (1 << kResidualShift));
+    // A step down from zero would be NaN. An output merged with others can meet one.
+    const int steps = nearest == 0 ? 0 : code;
+    return __int_as_float(__float_as_int(nearest) + steps * (1 << kResidualShift));
   };
   const float2 nearest = unpack(rounded);
   return {restore(nearest.x, codes), restore(nearest.y, codes >> 8)};

@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import hashlib
-import importlib.metadata
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from .store import Image, cached, write_folder
+from build_tools.cache import cached
+from build_tools.index import AMD_HEADER, Entry, write_folder
+from build_tools.triton_images import compile_kernel, lanes_of, source_key
 
 # A trailing :N promises a multiple of N. A tuple is (the name of its type, its fields).
 _SIDE = ("Side", *["*i32"] * 3, *["i64"] * 7)
@@ -60,9 +59,6 @@ def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
 
 
 def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -> bytes:
-    # Importing Triton takes longer than the rest of a build whose cache is warm.
-    import triton
-    from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from . import centring, fixup_kernels, offsets
@@ -83,28 +79,19 @@ def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -
     kinds = [resolve(parameter, n) for n, parameter in enumerate(parameters)]
     source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), attrs=promises)
     warps = 1 if kernel_name in _ONE_WAVE else 4
-    lanes = 64 if architecture.startswith("gfx9") else 32
-    with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = scratch
-        with triton.knobs.compilation.scope():
-            triton.knobs.compilation.disable_line_info = True
-            compiled = triton.compile(
-                source, GPUTarget("hip", architecture, lanes), {"num_warps": warps}
-            )
-    facts = {"threads": lanes * warps, "shared_bytes": compiled.metadata.shared}
+    compiled = compile_kernel(source, architecture, {"num_warps": warps})
+    facts = {"threads": lanes_of(architecture) * warps, "shared_bytes": compiled.metadata.shared}
     return json.dumps(facts).encode() + b"\n" + bytes(compiled.kernel)
 
 
-def _images(architecture: str) -> list[Image]:
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parents[2] / "aotriton/kernels/residual.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    key = f"{importlib.metadata.version('triton')} {digest.hexdigest()} {architecture}"
+def _images(architecture: str) -> list[Entry]:
+    driver = f"{__package__}.__main__"
+    key = f"{source_key(driver, driver)} {architecture}"
     images = []
     for name, (kernel, parameters) in _signatures().items():
         make = functools.partial(_compile, kernel, parameters, architecture)
         facts, code = cached(f"{key} {name}", make).split(b"\n", 1)
-        images.append(Image(name, kernel, code, json.loads(facts)))
+        images.append(Entry(f"{name}.hsaco", code, {"symbol": kernel, **json.loads(facts)}))
     return images
 
 
@@ -113,7 +100,7 @@ def main() -> None:
     parser.add_argument("--arch", required=True)
     parser.add_argument("--output", required=True, type=Path, help="gets a folder named ARCH")
     args = parser.parse_args()
-    write_folder(args.output / args.arch, _images(args.arch), {})
+    write_folder(args.output / args.arch, _images(args.arch), AMD_HEADER)
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ def test_products_of_small_integers_are_exact(left, right, columns, span):
 
 
 def fp8_sum(pairs, start):
-    """The model of docs/emulator.md in exact arithmetic, for e4m3 times e5m2."""
+    """The model of docs/contributing.md in exact arithmetic, for e4m3 times e5m2."""
 
     def exponent(value, least=-126):
         return max(math.frexp(value)[1] - 1, least) if value else -1000

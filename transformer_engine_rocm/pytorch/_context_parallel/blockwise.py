@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..attention import _launch
-from ..attention._dropout import dropout_state
-from ..attention._fused import check_saved, run_pass
-from ..attention._problem import AXES, Problem, head_count, row_count
+from ... import _attention
+from ..._attention import AXES, Problem, check_saved, dropout_state, head_count, row_count, run_pass
 from .exchange import Exchange
 from .merge import RunningSoftmax, narrow_statistics, sink_gradient
 from .plan import Block, Rows
@@ -97,8 +95,8 @@ class _Blockwise(torch.autograd.Function):
             for block in blocks:
                 state = dropout_state(kv.device) if problem.dropout > 0 else None
                 part = block_problem(problem, kv, block)._replace(rng_state=state)
-                out, statistics = _launch.allocate_outputs(part)
-                draws.append((state, run_pass(part, _launch.FORWARD, (out, statistics))))
+                out, statistics = _attention.allocate_outputs(part)
+                draws.append((state, run_pass(part, _attention.FORWARD, (out, statistics))))
                 softmax.add(block.queries, out, statistics)
                 if problem.wants_row_max:
                     maxima = torch.maximum(maxima, head_maxima(statistics[2]))
@@ -118,7 +116,7 @@ class _Blockwise(torch.autograd.Function):
         *tensors, out, statistics = ctx.saved_tensors
         q, k, v, bias, sinks, _ = tensors
         problem = Problem(*tensors, *ctx.problem[len(tensors) :])._replace(wants_row_max=False)
-        check_saved(problem, (q, k, v, bias, out), statistics, d_out)
+        check_saved(problem, out, statistics, d_out)
         d_out = d_out.contiguous()
         d_sinks = None if sinks is None else sink_gradient(problem, out, statistics, d_out)
         d_q = q.new_zeros(q.shape, dtype=torch.float32)
@@ -147,7 +145,7 @@ class _Blockwise(torch.autograd.Function):
             if d_bias is not None:
                 part_d_bias = bias.new_empty(_pairs(bias, problem, kv, block).shape)
             gradients = (part_d_q, *_split(part_d_kv, problem), part_d_bias, None)
-            run_pass(part, _launch.BACKWARD, (*buffers, *gradients))
+            run_pass(part, _attention.BACKWARD, (*buffers, *gradients))
             _narrow(d_q, problem, rows).add_(part_d_q)
             if d_bias is not None and part_d_bias is not None:
                 _pairs(d_bias, problem, kv, block).add_(part_d_bias)

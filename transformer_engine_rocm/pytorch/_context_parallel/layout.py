@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..attention._problem import AXES, Problem, row_count
-from ..attention._sequences import inspect_lengths
+from ..._attention import AXES, Problem, inspect_lengths, row_count
 from ..distributed._split import check_divisible
 
 

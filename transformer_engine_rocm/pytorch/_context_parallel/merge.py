@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..attention._launch import allocate_outputs, first_residual_plane, output_shapes
-from ..attention._problem import AXES, Problem
+from ..._attention import AXES, Problem, allocate_outputs, first_residual_plane, output_shapes
 from .plan import Rows
 
 _LOWEST = torch.finfo(torch.float32).min

@@ -3,25 +3,35 @@
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
-from ..attention import _dispatch
-from ..attention._packing import split_packed
-from ..attention._problem import AXES, Problem, Result, head_count, row_count
-from ..attention._verdicts import fused_verdicts, list_refusals
+from ... import _attention
+from ..._attention import (
+    AXES,
+    Problem,
+    Result,
+    head_count,
+    row_count,
+)
+from ..._base.internals import disable_dynamo
+from ..._base.views import split_packed
 from ..distributed._agreement import require_agreement, sharing_errors
 from ..distributed._collectives import Group, all_gather, all_reduce
 from ..distributed._groups import ContextGroups
-from ..distributed._heads import share_of_slopes
 from ..distributed._split import rows_of_all_ranks
 from .blockwise import attend_blockwise, block_problem, head_maxima
 from .exchange import Exchange, Gather, Ring
+from .heads import share_of_slopes
 from .layout import Layout, packed_offsets, read_layout, resized
 from .plan import UNMASKED, plan_gathered, plan_ring
 from .trade import Trade
 
+_TAKES = _attention.Takes(
+    *("a bias or ALiBi", "sinks", "an arbitrary mask", "lengths", "a causal mask"),
+    *("a sliding window", "softcap", "dropout", "returning the max logit", "deterministic mode"),
+)
 
-@_disable_dynamo
+
+@disable_dynamo
 def attend(problem: Problem, context: ContextGroups, comm_type: str) -> Result:
     """Attention for this rank's queries. Row maxima come reduced over all ranks, as [1, h, 1]."""
     head_group = context.groups[0] if comm_type.startswith("a2a") else None
@@ -50,7 +60,7 @@ def attend(problem: Problem, context: ContextGroups, comm_type: str) -> Result:
         k, v = split_packed(kv, (problem.k.shape[-1], problem.v.shape[-1]), -1)
         inner = inner._replace(q=of_queries.for_tokens(problem.q), k=k, v=v)
     if exchange is None:
-        out, _, row_max = _dispatch.attend(inner)
+        out, _, row_max = _attention.attend(inner)
         maxima = None if row_max is None else head_maxima(row_max)
     else:
         out, maxima = attend_blockwise(inner, exchange)
@@ -71,10 +81,11 @@ def own_block(problem: Problem) -> Problem:
 
 
 def _check_features(problem: Problem, layout: Layout, comm_type: str) -> None:
-    if problem.padding_q is not None or problem.padding_kv is not None:
+    if needs := _TAKES.lacks(problem):
+        remedy = "; expected the whole batch's cu_seqlens_q and cu_seqlens_kv"
         raise NotImplementedError(
-            "A padding attention_mask is not supported with context parallelism; expected the "
-            "whole batch's cu_seqlens_q and cu_seqlens_kv"
+            f"Context parallelism does not take {' or '.join(needs)}"
+            + remedy * ("a padding mask" in needs)
         )
     for name, pairs in (("attention_mask", problem.mask), ("core_attention_bias", problem.bias)):
         if pairs is not None and (layout.packed or comm_type.startswith("a2a")):
@@ -156,7 +167,7 @@ def _require_kernels(problem: Problem, head_group: Group | None, exchange: Excha
     if exchange is not None:
         calls = [block_problem(calls[0], kv, block) for block in exchange.blocks()]
     for call in calls:
-        if refused := list_refusals(fused_verdicts(call, q.dtype, q.device)):
+        if refused := _attention.fused_refusals(call):
             raise ValueError(
                 f"Context parallelism needs a fused backend, and none is left:{refused}"
             )

@@ -6,11 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ._arguments import AttentionMask, autocast_input, describe
-from ._checks import check_integer
-from ._masks import parse_mask_type, resolve_window
-from ._pages import with_pages
-from ._problem import DTYPES, Problem, Result
+from ..._attention import (
+    DTYPES,
+    Problem,
+    Result,
+    autocast_input,
+    describe,
+    parse_mask_type,
+    resolve_window,
+    with_pages,
+)
+from ..._base.checks import check_integer
+from ..._base.internals import is_any_autocast_enabled
 from .inference import InferenceParams
 
 
@@ -60,27 +67,19 @@ def _describe_step(
     q: Tensor,
     new_k: Tensor,
     new_v: Tensor,
-    attention_mask: AttentionMask,
-    q_format: str,
-    kv_format: str,
-    attn_mask_type: str,
-    window_size: Sequence[int] | None,
-    bottom_right_diagonal: bool | None,
-    cu_seqlens: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
-    max_seqlen_q: int | None,
-    max_seqlen_kv: int | None,
-    *arguments: Any,
     **options: Any,
 ) -> Problem:
+    q_format = options["q_format"]
     cache = _checked(inference_params, "query_layer", q, q_format)
     if (dtype := autocast_input(q).dtype) != cache.dtype:
         raise TypeError(f"inference_params has dtype {cache.dtype}; expected the queries', {dtype}")
-    mask_type = parse_mask_type(attn_mask_type)
+    mask_type = parse_mask_type(options["attn_mask_type"])
     is_arbitrary = mask_type.name == "arbitrary"
     unusable = {
-        "attention_mask": attention_mask is not None and not is_arbitrary,
-        "cu_seqlens_q_padded": cu_seqlens[2] is not None,
-        "bottom_right_diagonal=False": bottom_right_diagonal is False and not mask_type.causal,
+        "attention_mask": options["attention_mask"] is not None and not is_arbitrary,
+        "cu_seqlens_q_padded": options["cu_seqlens"][2] is not None,
+        "bottom_right_diagonal=False": options["bottom_right_diagonal"] is False
+        and not mask_type.causal,
         "attention_type='cross'": options["is_cross"],
     }
     for name, is_given in unusable.items():
@@ -90,29 +89,16 @@ def _describe_step(
                 "lie as pre_step says, with any padding on the right"
             )
     if not is_arbitrary:
-        attn_mask_type = "padding_causal_bottom_right" if mask_type.causal else "padding"
+        options["attn_mask_type"] = "padding_causal_bottom_right" if mask_type.causal else "padding"
 
     is_packed = q_format == "thd"
     batch = cache.max_batch_size if is_packed else q.shape[q_format.index("b")]
-    if is_packed and max_seqlen_q is None:
-        max_seqlen_q = cache._tokens.longest
+    if is_packed and options["max_seqlen_q"] is None:
+        options["max_seqlen_q"] = cache._tokens.longest
     view = cache._view(layer_number, batch)
-    problem = describe(
-        q,
-        view.k,
-        view.v,
-        attention_mask,
-        q_format,
-        "bshd",
-        attn_mask_type,
-        window_size,
-        None,
-        (view.cu_seqlens_q, view.cu_seqlens_kv, None, None),
-        max_seqlen_q,
-        None,
-        *arguments,
-        **options,
-    )
+    options["cu_seqlens"] = view.cu_seqlens_q, view.cu_seqlens_kv, None, None
+    options["kv_format"], options["max_seqlen_kv"] = "bshd", None
+    problem = describe(q, view.k, view.v, **options)
     if problem.max_seqlen_q is not None and not torch.compiler.is_compiling():
         check_integer("max_seqlen_q", problem.max_seqlen_q, cache._tokens.longest)
     if problem.needs_backward:
@@ -132,7 +118,7 @@ def attend_step(
     layer = module.layer_number
     is_repeat = torch.compiler.is_compiling() or layer in cache._stores.done
     try:
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             new_k, new_v = (
                 autocast_input(x) if isinstance(x, Tensor) else x for x in (new_k, new_v)
             )

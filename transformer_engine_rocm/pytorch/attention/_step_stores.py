@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._index_checks import assert_on_device
+from ..._base.value_checks import assert_on_device
 
 NO_MODULE = 0
 _REPEATED = (

@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._attention import DTYPES, gather_pages, stand_in
+from ..._base.checks import (
+    check_integer,
+    check_option,
+    check_shape,
+    check_tensor,
+    reject_unimplemented,
+)
 from ..module._base import resolve_device
-from ._checks import check_integer, check_option, check_shape, check_tensor, reject_unimplemented
 from ._page_pool import PagePool
-from ._pages import gather_pages, stand_in
-from ._problem import DTYPES
 from ._step_stores import NO_MODULE, StepStores, Store, check_repeat, handle_of
 from ._step_tokens import StepLayout, StepTokens, is_captured
 

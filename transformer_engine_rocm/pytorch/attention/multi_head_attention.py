@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
-from .._extra_state import Layout
-from .._replay import keep_settings
+from ..._base.checks import check_integer, check_number, check_option, reject_unimplemented
+from ..._base.extra_state import Layout
+from ..._base.initialisers import InitMethod
+from ..._base.replay import keep_settings
+from ..._base.views import split_packed
 from ..distributed._agreement import MISTAKES, share_error
 from ..module import LayerNormLinear, Linear
 from ..module._base import (
@@ -20,10 +23,7 @@ from ..module._checks import check_activations, check_init_methods, head_size_an
 from ..module._projection import Interleaving, Outputs, pack_outputs
 from ..module._sequences import ALL_TOKENS, TokenShare, sequence_axis
 from ..module.normalization import NORM_MODULES, L2Normalization
-from ..utils import InitMethod
-from ._checks import check_integer, check_number, check_option, reject_unimplemented
 from ._generation import check_ignores_positions, step_positions
-from ._packing import split_packed
 from .dot_product_attention import DotProductAttention
 from .rope import TENSOR_FORMATS, RotatingModule, Rotation, rotation_at, rotation_for
 

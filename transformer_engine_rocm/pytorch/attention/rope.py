@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from ..._base.checks import check_integer, check_number, check_option
 from ..distributed._split import check_divisible
 from ..module._base import materialize, resolve_device
 from ..module._checks import check_floating_tensor
 from ..module._sequences import ALL_TOKENS, TokenShare, check_index_vector, locate_tokens
-from ._checks import check_integer, check_number, check_option
 from ._unrounded import HALF_DTYPES, plain, unrounded
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]

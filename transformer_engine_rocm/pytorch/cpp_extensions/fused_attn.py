@@ -7,21 +7,27 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..attention import _launch
-from ..attention._arguments import describe
-from ..attention._checks import check_option, check_shape, check_tensor, reject_unimplemented
-from ..attention._dispatch import max_logit
-from ..attention._dropout import dropout_state
-from ..attention._flags import read_flags
-from ..attention._fused import run_pass
-from ..attention._masks import parse_mask_type
-from ..attention._pages import check_pages, stand_in, with_pages
-from ..attention._problem import DTYPES, NATIVE_FAMILY, Problem
+from ... import _attention
+from ..._attention import (
+    DTYPES,
+    NATIVE_FAMILY,
+    Problem,
+    check_pages,
+    describe,
+    dropout_state,
+    max_logit,
+    parse_mask_type,
+    run_pass,
+    stand_in,
+    with_pages,
+)
+from ..._base.checks import check_option, check_shape, check_tensor, reject_unimplemented
+from ..._base.extension import native
 from ..attention._upstream_names import LAYOUTS, FusedAttnBackend
 
 __all__ = ["FusedAttnBackend", "fused_attn_bwd", "fused_attn_fwd"]
 
-_BACKEND_NAMES = {None: None, 0: "aotriton", 1: "ck"}
+_BACKEND_NAMES = {None: None, 0: "aotriton", 1: _attention.CK_BY_FLAGS}
 _PAGED = "paged_kv_"
 _PAGED_LAYOUTS = {
     f"{_PAGED}{q}_{kv}_{kv}": (q, kv) for q in ("bshd", "sbhd", "thd") for kv in ("bshd", "sbhd")
@@ -91,7 +97,7 @@ def fused_attn_fwd(
         (attn_scale, softcap, dropout if is_training else 0.0),
         window_size,
         bottom_right_diagonal,
-        _backend_name(fused_attention_backend, _launch.FORWARD),
+        _backend_name(fused_attention_backend, _attention.FORWARD),
     )
     if pages is not None:
         problem = with_pages(problem, *pages)
@@ -105,8 +111,8 @@ def fused_attn_fwd(
         wants_row_max=bool(return_max_logit),
         dropout_family=NATIVE_FAMILY,
     )
-    out, statistics = _launch.allocate_outputs(problem)
-    run_pass(problem, _launch.FORWARD, (out, statistics))
+    out, statistics = _attention.allocate_outputs(problem)
+    run_pass(problem, _attention.FORWARD, (out, statistics))
 
     lse = statistics[0, 0].T if problem.q_format == "thd" else statistics[0]
     aux = [lse[..., None].clone(memory_format=torch.contiguous_format), rng_state]
@@ -182,10 +188,10 @@ def fused_attn_bwd(
         (attn_scale, softcap, dropout),
         window_size,
         bottom_right_diagonal,
-        _backend_name(fused_attention_backend, _launch.BACKWARD),
+        _backend_name(fused_attention_backend, _attention.BACKWARD),
     )
     problem = problem._replace(dropout_family=NATIVE_FAMILY, deterministic=bool(deterministic))
-    out_shape, statistics_shape = _launch.output_shapes(problem)
+    out_shape, statistics_shape = _attention.output_shapes(problem)
     for name, tensor in (("o", o), ("d_o", d_o)):
         check_shape(name, check_tensor(name, tensor, q, (q.dtype,)), out_shape, "the output's")
     statistics, has_row_max = _statistics(aux_ctx_tensors[0], problem, statistics_shape)
@@ -195,14 +201,14 @@ def fused_attn_bwd(
     _check_buffers(given, {"q": q, "k": k, "v": v, "o": o, "d_o": d_o})
     # The kernels write adjacent channels; any other buffer gets a copy.
     in_place = [each if each is None or each.stride(-1) == 1 else None for each in given.values()]
-    gradients = _launch.allocate_gradients(
+    gradients = _attention.allocate_gradients(
         problem, [each is None for each in in_place] + [True] * 2
     )
     for n, buffer in enumerate(in_place):
         if buffer is not None:
             gradients[n] = buffer
     buffers = (o, statistics, d_o, None, *gradients)
-    run_pass(problem, _launch.BACKWARD, buffers)
+    run_pass(problem, _attention.BACKWARD, buffers)
     for n, (buffer, written) in enumerate(zip(given.values(), gradients, strict=False)):
         if buffer is not None and written is not None and written is not buffer:
             buffer.detach().copy_(written)
@@ -233,26 +239,24 @@ def _describe(
             q,
             k,
             v,
-            None,
-            q_format,
-            kv_format,
-            attn_mask_type,
-            None if window_size == (-1, -1) else window_size,
-            bottom_right_diagonal,
-            cu_seqlens,
-            *max_seqlens,
-            bias_type,
-            bias,
-            None,
-            scale,
-            softcap,
-            softmax_type,
+            q_format=q_format,
+            kv_format=kv_format,
+            attn_mask_type=attn_mask_type,
+            window_size=None if window_size == (-1, -1) else window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            cu_seqlens=cu_seqlens,
+            max_seqlen_q=max_seqlens[0],
+            max_seqlen_kv=max_seqlens[1],
+            bias_type=bias_type,
+            bias=bias,
+            softmax_scale=scale,
+            softcap=softcap,
+            softmax_type=softmax_type,
             # Upstream's callers pass zeros for the off-by-one softmax.
-            None if softmax_type == "off-by-one" else sinks,
-            dropout,
-            rng_state,
-            backend,
-        )
+            softmax_offset=None if softmax_type == "off-by-one" else sinks,
+            dropout=dropout,
+            rng_state=rng_state,
+        )._replace(backend=backend)
     if "thd" in (q_format, kv_format) or parse_mask_type(attn_mask_type).padding:
         return problem
     # Upstream's callers always pass lengths, which without padding only give the batch size.
@@ -278,17 +282,18 @@ def _pages(
 
 
 def _backend_name(backend: int | None, direction: int) -> str | None:
-    """Both versions of CK share one value, so their flags still choose between them."""
     if backend not in _BACKEND_NAMES:
         raise ValueError(
             f"fused_attention_backend is {backend!r}; expected FusedAttnBackend['CK'], "
             "FusedAttnBackend['AOTriton'] or None"
         )
-    flags = read_flags()
-    if backend is None and direction == _launch.FORWARD and not flags.fused:
+    if (
+        backend is None
+        and direction == _attention.FORWARD
+        and not native.flags()["NVTE_FUSED_ATTN"]
+    ):
         raise ValueError("No fused attention backend can run: NVTE_FUSED_ATTN=0 turns them off")
-    uses_v3 = flags.ck_uses_fwd_v3 if direction == _launch.FORWARD else flags.ck_uses_bwd_v3
-    return "ck-v2" if backend == FusedAttnBackend["CK"] and not uses_v3 else _BACKEND_NAMES[backend]
+    return _BACKEND_NAMES[backend]
 
 
 def _statistics(lse: Tensor, problem: Problem, shape: tuple[int, ...]) -> tuple[Tensor, bool]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..attention._checks import check_option
+from ..._base.checks import check_option
 from ._collectives import Group
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from .._stored_tensor import plain
+from ..._base.stored_tensor import plain
 from ._shares import placed
 
 _split_modules: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -8,15 +8,14 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.utils import _pytree as pytree
 
+from ..._base.internals import disable_dynamo, pytree
 from ._collectives import Group, all_gather, own_part
 from ._groups import resolve_group
 from ._rng import keep_tracker
 
 
-@_disable_dynamo
+@disable_dynamo
 def checkpoint(
     function: Callable[..., Any],
     *args: Any,

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from .._replay import Rewind, open_tapes
-from ..attention._checks import check_integer
+from ..._base.checks import check_integer
+from ..._base.internals import current_backward, disable_dynamo
+from ..._base.replay import Rewind, open_tapes
 
 _T = TypeVar("_T")
 _GPU_STATE_BYTES = 16  # Philox's seed and offset
@@ -76,14 +76,14 @@ class CudaRNGStatesTracker:
             ):
                 raise ValueError(f"states[{name!r}] is {state!r}; expected one from get_states()")
         self.states_ = {name: state.cpu() for name, state in states.items()}
-        self._rewound_in = torch._C._current_graph_task_id()
+        self._rewound_in = current_backward()
 
     @contextlib.contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
         """Draws from that stream in the block, and leaves the default one where it was."""
         if name not in self.states_:
             raise KeyError(f"the stream {name!r} has not been added; it has {list(self.states_)}")
-        backward = torch._C._current_graph_task_id()
+        backward = current_backward()
         if backward not in (_NO_BACKWARD, self._rewound_in) and torch.is_grad_enabled():
             raise RuntimeError(
                 "a forward is being recomputed by an unknown kind of checkpoint, which has not "
@@ -104,7 +104,7 @@ class CudaRNGStatesTracker:
             self._forked = outer
 
 
-@_disable_dynamo
+@disable_dynamo
 def keep_tracker(tracker: Any) -> None:
     """The running checkpoints will recompute from the tracker's present states."""
     for tape in open_tapes():
@@ -135,7 +135,7 @@ def _rewound(tracker: Any, states: Mapping[str, Any], forked: str | None) -> Ite
         yield
 
 
-@_disable_dynamo
+@disable_dynamo
 def with_own_stream(rank: int, device: torch.device, function: Callable[[], _T]) -> _T:
     """Calls the function with random numbers that no other `rank` gets from the same seed.
 

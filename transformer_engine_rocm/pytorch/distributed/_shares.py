@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._stored_tensor import StoredTensor, plain
+from ..._base.stored_tensor import StoredTensor, plain
 
 
 class Place(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention._checks import check_integer
+from ..._base.checks import check_integer
 from ._agreement import require_agreement, sharing_errors
 from ._collectives import all_gather
 from ._groups import resolve_context_groups

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._extra_state import KEY, with_share
-from .._stored_tensor import plain
+from ..._base.extra_state import KEY, with_share
+from ..._base.stored_tensor import plain
 from ._shares import placed
 from ._tensor_parallel import TensorParallelModule
 

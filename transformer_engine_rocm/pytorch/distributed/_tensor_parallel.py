@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._extra_state import KEY, Layout, with_share
-from .._stored_tensor import plain
-from ..attention._checks import check_integer
+from ..._base.checks import check_integer
+from ..._base.extra_state import KEY, Layout, with_share
+from ..._base.stored_tensor import plain
 from ._collectives import Group, all_gather, all_reduce, reduce_scatter
 from ._groups import resolve_group
 from ._optimizers import place_optimizer_state_of

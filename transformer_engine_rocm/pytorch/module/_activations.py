@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.nn.functional as F
 
-from ..attention._checks import check_number, check_option
+from ..._base.checks import check_number, check_option
 
 _QUICK_GELU_ALPHA = 1.702
 

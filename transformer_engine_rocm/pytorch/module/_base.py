@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._extra_state import ExtraStateModule
+from ..._base.extra_state import ExtraStateModule
+from ..._base.initialisers import InitMethod, get_default_init_method, init_method_constant
 from ..distributed._collectives import broadcast
 from ..distributed._tensor_parallel import Sharding, TensorParallelModule
-from ..utils import InitMethod, get_default_init_method, init_method_constant
 from ._draws import Draw, fill, holds, is_distributed
 
 Device = torch.device | str | int | None

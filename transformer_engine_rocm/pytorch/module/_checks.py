@@ -2,7 +2,7 @@
 
 import torch
 
-from ..attention._checks import check_integer
+from ..._base.checks import check_integer
 
 
 def check_floating_tensor(name: str, value: object) -> torch.Tensor:

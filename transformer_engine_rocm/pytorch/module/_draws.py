@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..utils import InitMethod
+from ..._base.initialisers import InitMethod
 
 
 class Draw(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention._flags import read_flags
+from ..._base.extension import native
 from ..distributed._agreement import require_agreement
 from ..distributed._tensor_parallel import (
     gathered_linear,
@@ -75,6 +75,6 @@ class MultiplyingModule(BaseModule):
         if torch.compiler.is_compiling():
             return
         # On a GPU this makes the host wait, which a short layer cannot afford at every call.
-        if inp.is_cpu or not self._has_compared_shapes or read_flags().debug:
+        if inp.is_cpu or not self._has_compared_shapes or native.flags()["NVTE_DEBUG"]:
             require_agreement([self._group()], f"a sequence-parallel input of {list(inp.shape)}")
             self._has_compared_shapes = True

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._extra_state import Layout
-from ..attention._checks import check_integer, check_option
+from ..._base.checks import check_integer, check_option
+from ..._base.extra_state import Layout
+from ..._base.initialisers import InitMethod
 from ..distributed._tensor_parallel import Sharding
-from ..utils import InitMethod
 from ._checks import check_init_methods, check_input, check_same_device
 from ._products import MultiplyingModule
 

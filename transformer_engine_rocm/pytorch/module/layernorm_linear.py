@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..attention._checks import check_integer, reject_unimplemented
-from ..utils import InitMethod
+from ..._base.checks import check_integer, reject_unimplemented
+from ..._base.initialisers import InitMethod
 from ._base import Device, RngTrackerGetter
 from ._projection import Interleaving, Outputs, ParametersSplit, ProjectingModule, pack_outputs
 from .normalization import NormalizingModule

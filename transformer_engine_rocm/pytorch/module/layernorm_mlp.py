@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ..attention._checks import check_integer, reject_unimplemented
+from ..._base.checks import check_integer, reject_unimplemented
+from ..._base.initialisers import InitMethod
 from ..distributed._tensor_parallel import Sharding
-from ..utils import InitMethod
 from ._activations import activate, checked_params, is_gated
 from ._base import Device, RngTrackerGetter
 from ._checks import check_init_methods

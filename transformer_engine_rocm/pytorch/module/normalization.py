@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 import torch.nn.functional as F
 
-from .._extra_state import ExtraStateModule, Layout
-from ..attention._checks import check_integer, check_number, check_option
+from ..._base.checks import check_integer, check_number, check_option
+from ..._base.extra_state import ExtraStateModule, Layout
+from ..._base.initialisers import init_method_constant
 from ..distributed._tensor_parallel import TensorParallelModule, sum_gradient
-from ..utils import init_method_constant
 from ._base import BaseModule, Device, activation_dtype
 from ._checks import check_input, check_same_device
 

@@ -1,6 +1,5 @@
 """The attention module, with Transformer Engine's arguments."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,23 +9,34 @@ import torch.distributed
 import torch.utils.checkpoint
 from torch import Tensor
 
+from .... import _attention
+from ...._attention import (
+    BACKENDS,
+    SOFTMAX_TYPES,
+    AttentionMask,
+    Problem,
+    Result,
+    check_softcap,
+    parse_mask_type,
+    resolve_window,
+)
+from ...._base import precision
+from ...._base.checks import (
+    FLOAT32_MAX,
+    check_integer,
+    check_number,
+    check_option,
+    reject_unimplemented,
+)
+from ...._base.extra_state import ExtraStateModule
+from ...._base.replay import keep_settings
 from ... import _context_parallel
-from ..._extra_state import ExtraStateModule
-from ..._replay import keep_settings
 from ...distributed._agreement import MISTAKES, share_error
 from ...distributed._groups import ContextGroups, check_comm_type, resolve_context_groups
-from ...distributed._heads import share_of_slopes
 from ...distributed._rng import keep_tracker, with_own_stream
 from ...distributed._tensor_parallel import Sharding, TensorParallelModule
 from ...module._base import resolve_device
-from .. import _dispatch
-from .._arguments import SOFTMAX_TYPES, AttentionMask, check_softcap, describe
-from .._checks import FLOAT32_MAX, check_integer, check_number, check_option, reject_unimplemented
-from .._fp8 import dispatch as fp8_dispatch
-from .._fp8 import mode as fp8_mode
 from .._generation import attend_step, describe_step
-from .._masks import parse_mask_type, resolve_window
-from .._problem import BACKENDS, Problem, Result
 
 __all__ = ["DotProductAttention"]
 
@@ -183,6 +193,7 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
         num_splits: int = 1,
         *,
         bottom_right_diagonal: bool | None = None,
+        _only_explain: bool = False,
     ) -> Any:
         """Returns [s, b, h * dv], [b, s, h * dv] or [t, h * dv].
 
@@ -191,37 +202,59 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
         """
         keep_settings(self)
         try:
-            problem = self._describe(
+            if inference_params is not None or fp8_output:
+                self._refuse_unimplemented(fp8_output)
+            if qkv_format is None:
+                qkv_format = self.qkv_format
+            else:
+                check_option("qkv_format", qkv_format, _FORMATS)
+            # An unbounded window belongs to the constructor's mask type, which a call may replace.
+            if window_size is None and self.window_size[0] >= 0:
+                window_size = self.window_size
+            if bottom_right_diagonal is None:
+                bottom_right_diagonal = self.bottom_right_diagonal
+            describe: Callable[..., Problem] = _attention.describe
+            if inference_params is not None:
+                describe = partial(describe_step, inference_params, self.layer_number)
+            problem = describe(
                 query_layer,
                 key_layer,
                 value_layer,
-                attention_mask,
-                qkv_format,
-                cu_seqlens_q,
-                cu_seqlens_kv,
-                cu_seqlens_q_padded,
-                cu_seqlens_kv_padded,
-                max_seqlen_q,
-                max_seqlen_kv,
-                attn_mask_type,
-                window_size,
-                core_attention_bias_type,
-                core_attention_bias,
-                alibi_slopes,
-                inference_params,
-                fp8_output,
-                bottom_right_diagonal,
+                q_format=qkv_format,
+                kv_format=qkv_format,
+                attn_mask_type=self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+                attention_mask=attention_mask,
+                window_size=window_size,
+                bottom_right_diagonal=bottom_right_diagonal,
+                cu_seqlens=(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+                max_seqlen_q=max_seqlen_q,
+                max_seqlen_kv=max_seqlen_kv,
+                bias_type=core_attention_bias_type,
+                bias=core_attention_bias,
+                alibi_slopes=alibi_slopes,
+                softmax_scale=self.softmax_scale,
+                softcap=self.softcap,
+                softmax_type=self.softmax_type,
+                softmax_offset=self.softmax_offset,
+                dropout=self.attention_dropout if self.training else 0.0,
+                backend=self.backend,
+                wants_row_max=self.return_max_logit,
+                module_shape=self._head_shape,
+                is_cross=self.attention_type == "cross",
+                key_shares=1 if self._context is None else self._context.size,
             )
         except MISTAKES as error:
-            if self._context is not None:
+            if self._context is not None and not _only_explain:
                 share_error(self._context.groups, error)
             raise
-        attend: _Attend = _dispatch.attend
-        if fp8_mode.state.was_used and (mode := fp8_mode.current()):
+        if _only_explain:
+            return self._explain(problem, inference_params)
+        attend: _Attend = _attention.attend
+        if precision.state.was_used and (mode := precision.current()):
             if refused := self._fp8_refusal(inference_params):
-                fp8_dispatch.warn_of_16_bits(refused)
+                _attention.warn_of_16_bits(refused)
             else:
-                attend = partial(fp8_dispatch.attend, mode)
+                attend = partial(_attention.attend_in_fp8, mode)
         if self._is_parallel:
             problem, attend = self._in_parallel(problem, attend)
         if inference_params is not None:
@@ -235,7 +268,14 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
             keep_tracker(tracker)
             with tracker.fork():
                 out, _, row_max = attend(problem)
-        return out if row_max is None else (out, _dispatch.max_logit(row_max, out.dtype))
+        return out if row_max is None else (out, _attention.max_logit(row_max, out.dtype))
+
+    def _refuse_unimplemented(self, fp8_output: bool) -> None:
+        if self._context is not None:
+            raise NotImplementedError(
+                "inference_params and fp8_output are not supported with context parallelism"
+            )
+        reject_unimplemented(fp8_output=fp8_output)
 
     def _fp8_refusal(self, inference_params: Any) -> str:
         if inference_params is not None:
@@ -245,7 +285,9 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
     def _in_parallel(self, problem: Problem, attend: _Attend) -> tuple[Problem, _Attend]:
         """This rank's call. It reads nothing more of the module, so it can be repeated later."""
         if self.tp_size > 1 and problem.bias_type == "alibi" and problem.alibi_slopes is None:
-            slopes = share_of_slopes(problem, self.num_attention_heads, self._group())
+            slopes = _context_parallel.share_of_slopes(
+                problem, self.num_attention_heads, self._group()
+            )
             problem = problem._replace(alibi_slopes=slopes)
         if self._context is not None:
             attend = partial(_attend_across, self._context, self.cp_comm_type)
@@ -253,88 +295,23 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
             attend = partial(_attend_with_own_stream, attend)
         return problem, attend
 
-    def explain(self, *args: Any, **kwargs: Any) -> _dispatch.Explanation:
+    def explain(self, *args: Any, **kwargs: Any) -> _attention.Explanation:
         """Which backends `forward` would use for these arguments, and why not the others.
 
         It runs no attention kernel and draws no random number. The result prints as a table.
         """
-        bound = _FORWARD_SIGNATURE.bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        names = inspect.signature(self._describe).parameters
-        problem = self._describe(*(bound.arguments[name] for name in names))
+        explanation: _attention.Explanation = DotProductAttention.forward(
+            self, *args, **kwargs, _only_explain=True
+        )
+        return explanation
+
+    def _explain(self, problem: Problem, inference_params: Any) -> _attention.Explanation:
         if self._context is not None:
             problem = _context_parallel.own_block(problem)
-        mode = fp8_mode.current()
-        if mode and not self._fp8_refusal(bound.arguments["inference_params"]):
-            return fp8_dispatch.explain(mode, problem)
-        return _dispatch.explain(problem)
-
-    def _describe(
-        self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
-        attention_mask: AttentionMask,
-        qkv_format: str | None,
-        cu_seqlens_q: Tensor | None,
-        cu_seqlens_kv: Tensor | None,
-        cu_seqlens_q_padded: Tensor | None,
-        cu_seqlens_kv_padded: Tensor | None,
-        max_seqlen_q: int | None,
-        max_seqlen_kv: int | None,
-        attn_mask_type: str | None,
-        window_size: tuple[int, int] | None,
-        core_attention_bias_type: str,
-        core_attention_bias: Tensor | None,
-        alibi_slopes: Tensor | None,
-        inference_params: Any,
-        fp8_output: bool,
-        bottom_right_diagonal: bool | None,
-    ) -> Problem:
-        if inference_params is not None or fp8_output:
-            if self._context is not None:
-                raise NotImplementedError(
-                    "inference_params and fp8_output are not supported with context parallelism"
-                )
-            reject_unimplemented(fp8_output=fp8_output)
-        if qkv_format is None:
-            qkv_format = self.qkv_format
-        else:
-            check_option("qkv_format", qkv_format, _FORMATS)
-        # An unbounded window belongs to the constructor's mask type, which this call may replace.
-        if window_size is None and self.window_size[0] >= 0:
-            window_size = self.window_size
-        describe_call = describe
-        if inference_params is not None:
-            describe_call = partial(describe_step, inference_params, self.layer_number)
-        return describe_call(
-            query_layer,
-            key_layer,
-            value_layer,
-            attention_mask,
-            qkv_format,
-            qkv_format,
-            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
-            max_seqlen_q,
-            max_seqlen_kv,
-            core_attention_bias_type,
-            core_attention_bias,
-            alibi_slopes,
-            self.softmax_scale,
-            self.softcap,
-            self.softmax_type,
-            self.softmax_offset,
-            self.attention_dropout if self.training else 0.0,
-            None,
-            self.backend,
-            self.return_max_logit,
-            module_shape=self._head_shape,
-            is_cross=self.attention_type == "cross",
-            key_shares=1 if self._context is None else self._context.size,
-        )
+        mode = precision.current()
+        if mode and not self._fp8_refusal(inference_params):
+            return _attention.explain_in_fp8(mode, problem)
+        return _attention.explain(problem)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -348,9 +325,6 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
             f"heads={self.num_attention_heads}, kv_heads={self.num_gqa_groups}, "
             f"qkv_format={self.qkv_format!r}, attn_mask_type={self.attn_mask_type!r}"
         )
-
-
-_FORWARD_SIGNATURE = inspect.signature(DotProductAttention.forward)
 
 
 def _attend_across(context: ContextGroups, comm_type: str, problem: Problem) -> Result:

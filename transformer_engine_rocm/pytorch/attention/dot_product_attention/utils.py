@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import _attention
+from ...._attention import (
+    FUSED_BACKENDS,
+    Placeholder,
+    Problem,
+    describe,
+    parse_mask_type,
+    resolve_window,
+)
+from ...._base.checks import check_integer, check_option
 from ...module._base import resolve_device
-from .. import _dispatch
-from .._arguments import describe
-from .._checks import check_integer, check_option
-from .._masks import parse_mask_type, resolve_window
-from .._problem import FUSED_BACKENDS, Problem
 from .._upstream_names import LAYOUTS, FusedAttnBackend
-from .._verdicts import _Placeholder
 
 __all__ = ["AttentionParams", "check_set_window_size", "get_attention_backend"]
 
@@ -98,7 +102,7 @@ def get_attention_backend(
         if is_paged:  # Each sequence is one page.
             table = problem.q.new_empty(problem.batch, 1, dtype=torch.int32)
             problem = problem._replace(page_table=table, max_seqlen_kv=params.max_seqlen_kv)
-        explanation = _dispatch.explain(problem)
+        explanation = _attention.explain(problem)
     chosen = explanation.forward
     able = {
         verdict.backend
@@ -169,30 +173,29 @@ def _to_problem(params: AttentionParams) -> Problem:
         rows(q_format, queries, heads, head_dim_qk),
         rows(kv_format, keys, groups, head_dim_qk),
         rows(kv_format, keys, groups, head_dim_v),
-        pairs("b1ss", torch.bool) if mask_type.name == "arbitrary" else None,
-        q_format,
-        kv_format,
-        mask_type.name,
-        params.window_size,
-        params.bottom_right_diagonal,
-        (cu_q, cu_kv, cu_q, cu_kv) if params.pad_between_seqs else (cu_q, cu_kv, None, None),
-        queries,
-        keys,
-        params.core_attention_bias_type,
-        bias,
-        slopes,
-        None,
-        params.softcap,
-        params.softmax_type,
-        sinks,
-        params.attention_dropout if params.is_training else 0.0,
-        None,
-        None,
-        bool(params.return_max_logit),
+        q_format=q_format,
+        kv_format=kv_format,
+        attn_mask_type=mask_type.name,
+        attention_mask=pairs("b1ss", torch.bool) if mask_type.name == "arbitrary" else None,
+        window_size=params.window_size,
+        bottom_right_diagonal=params.bottom_right_diagonal,
+        cu_seqlens=(cu_q, cu_kv, cu_q, cu_kv)
+        if params.pad_between_seqs
+        else (cu_q, cu_kv, None, None),
+        max_seqlen_q=queries,
+        max_seqlen_kv=keys,
+        bias_type=params.core_attention_bias_type,
+        bias=bias,
+        alibi_slopes=slopes,
+        softcap=params.softcap,
+        softmax_type=params.softmax_type,
+        softmax_offset=sinks,
+        dropout=params.attention_dropout if params.is_training else 0.0,
+        wants_row_max=bool(params.return_max_logit),
         wants_lse=bool(params.context_parallel),
     )
     if bias is not None:
         # Some kernels refuse the strides of an expanded bias, and a whole one may not fit.
-        whole: Any = _Placeholder(tuple(bias.shape), bias.requires_grad, bias.dtype)
+        whole: Any = Placeholder(tuple(bias.shape), bias.requires_grad, bias.dtype)
         problem = problem._replace(bias=whole)
     return problem._replace(deterministic=bool(params.deterministic))

@@ -1,0 +1,106 @@
+"""Gives a call FP8 operands where a kernel takes them, and otherwise warns and leaves it be."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import check_broadcast, check_tensor
+from .._base.extension import native
+from .._base.internals import is_in_dual_level, run_at_trace_time
+from .._base.tracing import is_transformed, warn_once
+from . import route
+from .arguments import autocast_input
+from .explanation import Explanation, Verdict
+from .fused import passes
+from .fused.cast import cast, layouts_of
+from .fused.formats import FP8_DTYPES, dtype_on
+from .fused.fp8_launch import restored
+from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
+from .problem import Problem, Result, head_count, is_eager_call
+
+_NAMES = ("q", "k", "v")
+
+
+def attend_in_fp8(mode: str, problem: Problem) -> Result:
+    """A 16-bit problem under `autocast`."""
+    dtype = dtype_on(problem.q.device, "e4m3")
+    wanted = problem._replace(d_out_format=_d_out_format(mode))
+    if refused := _refusals(wanted, dtype):
+        warn_of_16_bits(refused)
+        return route.attend(problem)
+    fields: dict[str, Any] = {}
+    for name, layout in zip(_NAMES, layouts_of(problem), strict=True):
+        fields[f"{name}8"], fields[f"{name}_descale"] = cast(getattr(problem, name), dtype, layout)
+    return passes.attend(wanted._replace(**fields), is_eager_call(problem))
+
+
+def stand_ins(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Checks FP8 inputs, and gives 16-bit tensors of their shapes that take no memory."""
+    check_tensor("q, which comes with descales,", q, q, FP8_DTYPES)
+    for name, tensor in zip(_NAMES, (q, k, v), strict=True):
+        if check_tensor(name, tensor, q, (q.dtype,)).requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} is FP8 and requires a gradient, which FP8 could not hold; "
+                "pass 16-bit tensors under autocast to train"
+            )
+    element = autocast_input(q.new_empty((), dtype=torch.bfloat16))
+    return element.expand(q.shape), element.expand(k.shape), element.expand(v.shape)
+
+
+def with_operands(
+    problem: Problem, tensors: tuple[Tensor, ...], descales: tuple[Tensor | None, ...]
+) -> Problem:
+    """A problem on `stand_ins`, with the FP8 tensors that they stand for."""
+    fields: dict[str, Any] = {}
+    for own, tensor, given, layout in zip(
+        _NAMES, tensors, descales, layouts_of(problem), strict=True
+    ):
+        name, shape = f"{own}_descale", (problem.batch, head_count(tensor, layout.tensor_format))
+        descale = check_tensor(name, given, problem.q, (torch.float32,))
+        if descale.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient; expected constants")
+        fields[f"{own}8"] = tensor
+        fields[name] = check_broadcast(name, descale, shape, "batch, heads").expand(shape)
+    return problem._replace(**fields)
+
+
+def attend_given(problem: Problem, dtype: torch.dtype) -> Result:
+    """A problem that came `with_operands` of that dtype."""
+    if refused := _refusals(problem, dtype):
+        warn_of_16_bits(refused)
+        return route.attend(restored(problem))
+    return passes.attend(problem, is_eager_call(problem))
+
+
+def explain_in_fp8(mode: str, problem: Problem) -> Explanation:
+    """The FP8 verdicts of the passes that would run in FP8, and the 16-bit ones of the others."""
+    plain, dtype = route.explain(problem), dtype_on(problem.q.device, "e4m3")
+    problem = problem._replace(d_out_format=_d_out_format(mode))
+    if refused := _refusals(problem, dtype):
+        reasons = tuple(line.strip() for line in refused.strip().splitlines())
+        verdict = Verdict("forward", "fp8", False, "", reasons)
+        return Explanation((verdict, *plain.verdicts), plain.orders)
+    verdicts, _ = ask_selector(problem, problem.q.dtype, problem.q.device, dtype)
+    if problem.d_out_format is None:
+        verdicts += [each for each in plain.verdicts if each.direction == "backward"]
+    return Explanation(tuple(verdicts))
+
+
+@run_at_trace_time
+def warn_of_16_bits(refused: str) -> bool:
+    return warn_once(f"FP8 attention runs in 16 bits instead:{refused}", topic=f"fp8{refused}")
+
+
+@run_at_trace_time
+def _d_out_format(mode: str) -> str | None:
+    """None for a 16-bit backward."""
+    return mode if native.flags()["NVTE_FP8_DPA_BWD"] else None
+
+
+def _refusals(problem: Problem, dtype: torch.dtype) -> str:
+    if problem.q.dtype == torch.float32:
+        return "\n  the inputs are fp32, which they stay; FP8 needs fp16 or bf16"
+    if is_transformed() or is_in_dual_level():
+        return "\n  FP8 does not run under torch.func or forward-mode differentiation"
+    return (fused_refusals if is_eager_call(problem) else traced_fused_refusals)(problem, dtype)

@@ -1,0 +1,160 @@
+"""Asks the C++ selector what it would do, without allocating or launching."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._base.extension import native
+from ..._base.internals import example_of, run_at_trace_time
+from ..._base.views import contiguous_strides
+from ..explanation import Order, Verdict, list_refusals
+from ..problem import (
+    FUSED_BACKENDS,
+    MAX_FUSED_HEAD_DIM,
+    NATIVE_FAMILY,
+    TENSOR_COUNT,
+    Problem,
+    is_too_wide_to_fuse,
+)
+from .formats import native_fp8
+from .launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes, own_refusals
+from .operators import problem_schema
+
+_UNKNOWN_SIZE = 128  # Stands for one that depends on data.
+
+
+class Placeholder(NamedTuple):
+    """Stands for a freshly allocated tensor, which the selector does not read."""
+
+    shape: tuple[int, ...]
+    requires_grad: bool = True
+    dtype: torch.dtype = torch.float32  # The selector is told the real one apart.
+
+    def stride(self) -> tuple[int, ...]:
+        return contiguous_strides(self.shape)
+
+    def is_neg(self) -> bool:
+        return False
+
+    def data_ptr(self) -> int:
+        return 1 << 12
+
+
+def placeholder(*shape: int) -> Any:
+    return Placeholder(shape)
+
+
+def ask_selector(
+    problem: Problem, dtype: torch.dtype, device: torch.device, fp8_dtype: torch.dtype | None = None
+) -> tuple[list[Verdict], list[Order]]:
+    """The verdicts on the forward and, if one can follow, on the backward, and their orders.
+
+    With an `fp8_dtype`, they are about the call once it has been cast to that.
+    """
+    fp8 = []
+    if fp8_dtype is not None:
+        q, k, v = (placeholder(*tensor.shape) for tensor in (problem.q, problem.k, problem.v))
+        in_fp8 = problem.needs_backward and problem.d_out_format is not None
+        problem = problem._replace(q=q, k=k, v=v, q8=q, needs_backward=in_fp8)
+        fp8.append(native_fp8(fp8_dtype, problem.d_out_format))
+    directions = (FORWARD, BACKWARD) if problem.needs_backward else (FORWARD,)
+    if reasons := _refusals(problem, device):
+        return [
+            Verdict(DIRECTIONS[direction], backend, False, "", reasons)
+            for direction in directions
+            for backend in FUSED_BACKENDS[1:]
+        ], []
+
+    if problem.dropout > 0:
+        problem = problem._replace(rng_state=placeholder(2))
+    out, statistics = (placeholder(*shape) for shape in output_shapes(problem))
+    gradients = (
+        placeholder(*tensor.shape) if tensor is not None and tensor.requires_grad else None
+        for tensor in (problem.q, problem.k, problem.v, problem.bias, problem.softmax_offset)
+    )
+    buffers = (out, statistics, out, statistics if problem.wants_lse else None, *gradients)
+    gpu = -1 if device.type == "cpu" else device.index
+    context: Any = (*call_context(dtype, gpu, problem.deterministic), *fp8)
+    verdicts, orders = [], []
+    for direction in directions:
+        answers, family, (kind, table, times) = native.explain(problem, direction, buffers, context)
+        orders.append(Order(DIRECTIONS[direction], kind, os.fsdecode(table) or None, times))
+        problem = problem._replace(dropout_family=family)
+        verdicts += [
+            Verdict(DIRECTIONS[direction], backend, chosen, kernel, tuple(reasons.splitlines()))
+            for backend, chosen, kernel, reasons in answers
+        ]
+    return verdicts, orders
+
+
+def _refusals(problem: Problem, device: torch.device) -> tuple[str, ...]:
+    """Of calls that the selector cannot be asked about."""
+    if problem.backend not in (None, *FUSED_BACKENDS):
+        return (f"backend={problem.backend!r} was asked for",)
+    if device.type not in ("cpu", "cuda"):
+        return (f"it has no kernels for {device.type} tensors",)
+    if is_too_wide_to_fuse(problem):
+        return (f"it takes head sizes up to {MAX_FUSED_HEAD_DIM}",)
+    return tuple(own_refusals(problem))
+
+
+def fused_refusals(problem: Problem, fp8_dtype: torch.dtype | None = None) -> str:
+    """A line for each fused backend, if none takes the call."""
+    return list_refusals(ask_selector(problem, problem.q.dtype, problem.q.device, fp8_dtype)[0])
+
+
+def traced_fused_refusals(problem: Problem, fp8_dtype: torch.dtype | None = None) -> str:
+    """`fused_refusals` of the sizes that a trace has met, which stay symbolic."""
+    tensors: Sequence[Any] = problem[:TENSOR_COUNT]
+    shapes = [None if tensor is None else list(tensor.shape) for tensor in tensors]
+    wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
+    question = (
+        *shapes,
+        *problem[TENSOR_COUNT:],
+        wanted,
+        problem.q.dtype,
+        problem.q.device,
+        fp8_dtype,
+    )
+    if not torch.compiler.is_dynamo_compiling():
+        return _answer(*question)
+    return _answer_numbered(torch.ops.transformer_engine_rocm.ask_selector(*question).shape[0])
+
+
+def _answer(*question: Any) -> str:
+    def known(number: Any) -> Any:
+        if isinstance(number, torch.SymInt):
+            return example_of(number, _UNKNOWN_SIZE)
+        return number.item() if isinstance(number, torch.Tensor) else number  # torch.jit.trace's
+
+    *fields, wanted, dtype, device, fp8_dtype = question
+    for place, field in enumerate(fields):
+        if place < TENSOR_COUNT and field is not None:
+            fields[place] = Placeholder(tuple(map(known, field)), wanted[place], dtype)
+        else:
+            fields[place] = known(field)
+    problem = Problem(*fields)._replace(dropout_family=NATIVE_FAMILY)
+    return list_refusals(ask_selector(problem, dtype, device, fp8_dtype)[0])
+
+
+# Under Dynamo only an operator's fake kernel sees the values of symbolic sizes. It gives the number
+# of its answer as a length, and nothing in the graph uses the result.
+_answers: dict[str, int] = {}
+
+
+@run_at_trace_time
+def _answer_numbered(number: int) -> str:
+    return list(_answers)[number]
+
+
+def _fake_answer(*question: Any) -> torch.Tensor:
+    return torch.empty(_answers.setdefault(_answer(*question), len(_answers)), 0, device="cpu")
+
+
+_ASK = "transformer_engine_rocm::ask_selector"
+_QUESTION = "bool[] wanted, ScalarType dtype, Device where, ScalarType? fp8_dtype"
+torch.library.define(_ASK, f"({problem_schema('SymInt[]')}, {_QUESTION}) -> Tensor")
+torch.library.impl(_ASK, "default", lambda *question: torch.empty(0, 0, device="cpu"))
+torch.library.register_fake(_ASK, _fake_answer)

@@ -1,0 +1,1 @@
+"""The backends that are made of PyTorch's operators."""

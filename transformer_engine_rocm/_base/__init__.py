@@ -1,0 +1,1 @@
+"""What every other part may import. It imports none of them."""

@@ -1,0 +1,89 @@
+"""Every private name of PyTorch that the package uses. A new release is checked against these."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+STAGING_MODULE = "torch.distributed._state_dict_utils"
+
+are_transforms_active = torch._C._are_functorch_transforms_active
+assert_async = torch._assert_async
+checkpoint_hooks = torch.utils.checkpoint._checkpoint_hook
+current_backward = torch._C._current_graph_task_id
+disable_dynamo = _disable_dynamo
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+is_jit_tracing = torch._C._is_tracing
+pytree = _pytree
+sdpa_choice = torch._fused_sdp_choice
+tree_map_only = _pytree.tree_map_only
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+zeros_without_memory = torch._efficientzerotensor
+
+
+def run_at_trace_time(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def replace_checkpoint_hooks(hooks: type) -> None:
+    torch.utils.checkpoint._checkpoint_hook = hooks  # type: ignore[assignment, misc]
+
+
+def local_tensor(distributed: Any) -> Tensor:
+    """A `DTensor`'s own part, without what `to_local` records for autograd."""
+    local: Tensor = distributed._local_tensor
+    return local
+
+
+def current_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def exists_only_in_dispatcher(cotangent: Tensor) -> bool:
+    """True of those of `is_grads_batched`, and of autograd's zeros."""
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or cotangent._is_zerotensor()
+
+
+def example_of(size: Any, unknown: int) -> int:
+    """The value that a symbolic size has in the call being traced, without a guard on it.
+
+    `unknown` stands for each symbol that depends on data, so related sizes stay related.
+    """
+    node = size.node
+    if node.hint is not None:
+        return int(node.hint)
+    known = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    return int(known.subs(dict.fromkeys(known.free_symbols, unknown)))
+
+
+@run_at_trace_time
+def has_memory_budget() -> bool:
+    from torch._functorch import config
+
+    return bool(config.activation_memory_budget < 1)
+
+
+@run_at_trace_time
+def may_break_graph() -> bool:
+    if torch.compiler.is_exporting():
+        return False
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
