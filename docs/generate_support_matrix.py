@@ -1,36 +1,35 @@
-"""Rewrites support-matrix.md from the selector's answers.
+"""Rewrites the support matrix of backends.md from the selector's answers.
 
-Columns for hardware that this machine lacks keep what the page already says.
+Columns for hardware that is neither present nor emulated keep what the page already says.
 """
 
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm import _attention
+from transformer_engine_rocm._base.extension import native
 from transformer_engine_rocm.common.recipe import Float8CurrentScaling
 
-PAGE = Path(__file__).with_name("support-matrix.md")
-INTRODUCTION = """\
-# Support matrix
-
-Each cell is the selector's answer, for the forward and the backward together, to a bf16 causal
-call with 4 heads of size 64 and 128 tokens, changed as the row says. `ck-v2` on the CPU and
-`aotriton` on a GPU also take every combination of rows that they take singly, FP8 aside.
-`DotProductAttention.explain` gives the reason for a "no". On a GPU, `flash` follows the same rules
-as on the CPU, without fp32 and within the head sizes that PyTorch's kernels take there.
-What `ck-v3` and `ck-v2` take on AMD GPUs is in [amd.md](amd.md#what-amds-kernels-take).
-
-`python docs/generate_support_matrix.py` writes this page. It asks about the columns whose hardware
-is present and keeps the others; "?" marks a cell that has not been asked.
-
-"""
+PAGE = Path(__file__).with_name("backends.md")
+TABLE = re.compile(r"^\| Call \|.*\n(?:\|.*\n)+", re.MULTILINE)
+# The backend, and the architectures that can answer for it.
 COLUMNS = {
+    "`ck-v3`, AMD": ("ck-v3", "gfx942"),
+    "`ck-v2`, AMD": ("ck-v2", "gfx942|gfx950"),
+    "`ck-v3`, Hopper": ("ck-v3", "sm_90"),
+    "`aotriton`, GPU": ("aotriton", "sm_90|gfx942|gfx950"),
     "`ck-v3`, CPU": ("ck-v3", "cpu"),
     "`ck-v2`, CPU": ("ck-v2", "cpu"),
-    "`ck-v3`, Hopper": ("ck-v3", "cuda"),
-    "`aotriton`, GPU": ("aotriton", "cuda"),
     "`flash`, CPU": ("flash", "cpu"),
     "`unfused`": ("unfused", "cpu"),
 }
@@ -40,6 +39,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "fp16": {"dtype": torch.float16},
     "fp32": {"dtype": torch.float32},
     "Head size 1": {"head_dims": (1, 1)},
+    "Head size 64": {"head_dims": (64, 64)},
     "Head size 256": {"head_dims": (256, 256)},
     "Head size 512": {"head_dims": (512, 512)},
     "Head size 1024": {"head_dims": (1024, 1024)},
@@ -73,7 +73,7 @@ def is_supported(
     backend: str,
     device: str,
     dtype: torch.dtype = torch.bfloat16,
-    head_dims: tuple[int, int] = (64, 64),
+    head_dims: tuple[int, int] = (128, 128),
     kv_heads: int = 4,
     keys: int = 128,
     bias_type: str = "no_bias",
@@ -108,12 +108,28 @@ def is_supported(
     return chosen == [(backend, in_fp8)] * 2
 
 
-def can_ask(backend: str, device: str) -> bool:
-    if device == "cuda" and not torch.cuda.is_available():
-        return False
-    if (backend, device) == ("ck-v3", "cuda") and torch.version.hip:
-        return False
-    return backend != "ck-v3" or is_supported(backend, device)
+def device_for(architectures: str) -> str | None:
+    """The device whose tensors one of them serves here, if any does."""
+    for device, gpu in [("cpu", -1), *[("cuda", 0)] * torch.cuda.is_available()]:
+        architecture, _, _ = native.tables(_attention.call_context(torch.bfloat16, gpu))
+        if re.fullmatch(architectures, architecture):
+            return device
+    return None
+
+
+@contextmanager
+def default_instances() -> Iterator[None]:
+    """An index of them without code is enough for the selector, and spares half an hour."""
+    sys.path.append(str(PAGE.parents[1]))
+    from build_tools.index import AMD_HEADER, write_folder
+    from ck_backend.amd.images.composable import entry_of
+    from ck_backend.amd.images.instances import instances
+
+    entries = [entry_of(instance, b"none") for instance in instances("default")]
+    with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, NVTE_CK_IMAGE_DIR=root):
+        for architecture in ("gfx942", "gfx950"):
+            write_folder(Path(root, architecture), entries, AMD_HEADER)
+        yield
 
 
 def read_cells(page: str) -> dict[tuple[str, str], str]:
@@ -126,15 +142,18 @@ def read_cells(page: str) -> dict[tuple[str, str], str]:
 
 
 def render(old_page: str) -> str:
-    cells = read_cells(old_page)
-    for column, (backend, device) in COLUMNS.items():
-        if can_ask(backend, device):
+    cells = read_cells(TABLE.findall(old_page)[0])
+    for column, (backend, architectures) in COLUMNS.items():
+        device = device_for(architectures)
+        if device is None or (backend == "ck-v3" and not is_supported(backend, device)):
+            continue
+        with default_instances() if column == "`ck-v2`, AMD" else nullcontext():
             for row, options in ROWS.items():
                 cells[row, column] = "yes" if is_supported(backend, device, **options) else "no"
     table = [["Call", *COLUMNS], ["---"] * (1 + len(COLUMNS))]
     table += [[row, *(cells.get((row, column), "?") for column in COLUMNS)] for row in ROWS]
-    return INTRODUCTION + "".join(f"| {' | '.join(line)} |\n" for line in table)
+    return TABLE.sub("".join(f"| {' | '.join(line)} |\n" for line in table), old_page)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(PAGE.read_text() if PAGE.exists() else ""))
+    PAGE.write_text(render(PAGE.read_text()))

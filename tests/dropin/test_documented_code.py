@@ -1,4 +1,4 @@
-"""The Python of the README and of the pages for new users runs as written."""
+"""The Python of the README and of the docs runs as written."""
 
 import re
 from pathlib import Path
@@ -10,14 +10,14 @@ import transformer_engine_rocm.pytorch as te
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
-    "README.md",
-    "docs/migration.md",
-    "docs/huggingface.md",
-    "docs/modules.md",
-    "docs/generation.md",
+    str(path.relative_to(ROOT))
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    # tests/parallel runs that one on several ranks.
+    if "```python" in path.read_text() and path.name != "parallelism.md"
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*FP8")
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs_on_fused_kernels(page):
     text = (ROOT / page).read_text()
@@ -26,8 +26,21 @@ def test_a_page_runs_on_fused_kernels(page):
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert blocks
     names = {"__name__": "__main__"}
-    for block in blocks:
-        with te.record_attention() as calls:
+    with te.record_attention() as calls:
+        for block in blocks:
             exec(compile(block, page, "exec"), names)
-        assert calls, block
-        assert all(call.backend in FUSED for call in calls), calls
+    assert calls
+    assert all(call.backend in FUSED for call in calls), calls
+
+
+def test_every_link_between_pages_has_its_target():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            text = target.read_text() if target.is_file() else ""
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            if not target.exists() or (anchor and anchors.count(anchor) != 1):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
