@@ -1,5 +1,5 @@
-// The classes that a table sorts calls into. docs/backends.md defines them, and stored tables rely on
-// that: another class, or another boundary, needs another version of the format.
+// The classes that a table sorts calls into. docs/backends.md defines them, and stored tables rely
+// on that: another class, or another boundary, needs another version of the format.
 #pragma once
 
 #include <array>
