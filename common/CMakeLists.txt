@@ -4,13 +4,10 @@ add_library(transformer_engine_rocm SHARED
   api/attention.cpp
   api/fused_attn.cpp
   api/layout.cpp
-  api/passes.cpp
   api/tensor.cpp
-  api/translator.cpp
   core/call_kind.cpp
   core/environment.cpp
   core/flags.cpp
-  core/job.cpp
   core/log.cpp
   core/needs.cpp
   core/routes.cpp

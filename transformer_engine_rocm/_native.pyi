@@ -1,4 +1,5 @@
-"""The binding of the C++ library. Internal: it trusts its caller with dtypes and devices.
+"""The binding of the C++ library. Internal: it trusts its caller with dtypes and devices,
+and to pass no negated view.
 
 A tensor is anything with `shape`, `stride()` and `data_ptr()`. `direction` is 0 for the forward,
 whose buffers are (out, statistics), and 1 for the backward, whose buffers go on with
@@ -65,4 +66,4 @@ def flags() -> Mapping[str, int]:
     """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad."""
 
 def environment() -> bytes:
-    """Every `NVTE_*=value` entry, each ending in a zero byte; far faster than `os.environ`."""
+    """The entries that the library reads, each ending in a zero byte; faster than `os.environ`."""

@@ -1,4 +1,4 @@
-target_sources(transformer_engine_rocm PRIVATE backend.cpp limits.cpp loader.cpp translation.cpp)
+target_sources(transformer_engine_rocm PRIVATE backend.cpp loader.cpp translation.cpp)
 
 # The sources are installed so that the plug-in can be compiled later, too.
 install(DIRECTORY plugin/ DESTINATION lib/libaotriton.plugin PATTERN __pycache__ EXCLUDE)

@@ -52,8 +52,6 @@ const Library* Library::find() {
   return library ? &*library : nullptr;
 }
 
-Library::Library(const fs::path& plugin_file) { fault_ = open(plugin_file); }
-
 std::string Library::open(const fs::path& plugin_file) {
   // Before the plug-in can bring another HIP runtime into the process.
   gpu_runtime();

@@ -15,15 +15,13 @@ class Library {
   // That of NVTE_AOTRITON_PLUGIN, or else of the installed plug-in. Null if none was ever built.
   static const Library* find();
 
-  explicit Library(const std::filesystem::path& plugin_file);
+  explicit Library(const std::filesystem::path& plugin_file) { fault_ = open(plugin_file); }
 
   // Why it cannot be used, at all or on that GPU; empty if it can.
-  const std::string& fault() const { return fault_; }
   const std::string& fault_on(int device) const;
 
   // The rest is for one without a fault.
   const Plugin& plugin() const { return *plugin_; }
-  const std::filesystem::path& file() const { return file_; }
   std::string release() const;
   // From 0.12 on it takes the starts of sequences apart from their lengths, and two head sizes.
   bool is_after_0_11() const { return plugin_->forward_version > 1; }

@@ -23,8 +23,6 @@ inline bool is_causal(const Problem& problem) {
   return problem.window_left < 0 && problem.window_right == 0;
 }
 
-void check_limits(const Call& call, const Library& library, amd::Reasons& reasons);
-
 // For a call within the limits. Adds the library's pass with our fix-ups around it, and returns
 // whether the library's tuning chooses the kernels.
 bool add_pass(const Call& call, const Library& library, amd::Steps& steps);

@@ -39,20 +39,6 @@ void require_size(const Shape& shape) {
 
 }  // namespace
 
-Shape::Shape(std::initializer_list<size_t> sizes) : NVTEShape{{}, sizes.size()} {
-  std::ranges::copy(sizes, data);
-}
-
-size_t Shape::elements() const {
-  size_t product = 1;
-  for (size_t axis = 0; axis < ndim; ++axis) product *= data[axis];
-  return product;
-}
-
-bool Shape::operator==(const Shape& other) const {
-  return std::equal(data, data + ndim, other.data, other.data + other.ndim);
-}
-
 std::ostream& operator<<(std::ostream& text, const Shape& shape) {
   text << '[';
   for (size_t axis = 0; axis < shape.ndim; ++axis) {

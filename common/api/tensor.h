@@ -1,7 +1,8 @@
 // What lies behind an NVTETensor, and how the throwing functions report errors.
 #pragma once
 
-#include <initializer_list>
+#include <algorithm>
+#include <numeric>
 #include <ostream>
 #include <stdexcept>
 
@@ -13,10 +14,14 @@ namespace te_rocm {
 
 struct Shape : NVTEShape {
   Shape(const NVTEShape& shape) : NVTEShape(shape) {}
-  Shape(std::initializer_list<size_t> sizes);
+  Shape(std::initializer_list<size_t> sizes) : NVTEShape{{}, sizes.size()} {
+    std::ranges::copy(sizes, data);
+  }
 
-  size_t elements() const;
-  bool operator==(const Shape& other) const;
+  size_t elements() const { return std::reduce(data, data + ndim, size_t{1}, std::multiplies()); }
+  bool operator==(const Shape& other) const {
+    return std::equal(data, data + ndim, other.data, other.data + other.ndim);
+  }
   friend std::ostream& operator<<(std::ostream& text, const Shape& shape);
 };
 

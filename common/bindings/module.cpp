@@ -1,7 +1,4 @@
 // The Python module transformer_engine_rocm._native. _native.pyi documents it.
-#include <unistd.h>
-
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -11,16 +8,13 @@
 
 #include "api/run.h"
 #include "core/environment.h"
+#include "core/errors.h"
 #include "core/routes.h"
+#include "core/tables.h"
 #include "problem_reader.h"
-#include "tables.h"
 
 namespace te_rocm::bindings {
 namespace {
-
-struct NoBackend : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // Other threads may change the environment as soon as they have the GIL.
 class WithoutGil {
@@ -49,7 +43,7 @@ void raise_unless_ok(NVTEAttnStatus status) {
   if (status == NVTE_ATTN_BAD_ARGUMENT) {
     throw py::value_error(with_argument_names(nvte_attn_last_error()));
   }
-  if (status == NVTE_ATTN_NO_BACKEND) throw NoBackend(nvte_attn_last_error());
+  if (status == NVTE_ATTN_NO_BACKEND) throw NoBackendError(nvte_attn_last_error());
   throw std::runtime_error(nvte_attn_last_error());
 }
 
@@ -61,7 +55,7 @@ NVTEAttnChoice with_workspace(py::handle problem, py::handle allocate_workspace,
     const py::gil_scoped_acquire locked;
     try {
       workspace = allocate_workspace(field<"q">(problem), bytes);
-      return {static_cast<std::byte*>(TensorView(workspace, "workspace").data), bytes};
+      return {reinterpret_cast<std::byte*>(integer(call_method<"data_ptr">(workspace))), bytes};
     } catch (...) {
       failure = std::current_exception();
       return {};
@@ -142,21 +136,35 @@ void cast_to_fp8(py::handle problem, py::handle target, const py::tuple& context
 
 int fp8_family(const py::tuple& context) { return nvte_attn_fp8_family(context[1].cast<int>()); }
 
-std::string environment() {
-  std::string entries;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (**entry == 'N' && std::strncmp(*entry, "NVTE_", 5) == 0) entries.append(*entry) += '\0';
+// A path, or a quotation from a damaged file, need not be UTF-8.
+py::object decoded(const std::string& text) {
+  return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
+}
+
+py::tuple described(const Table& table) {
+  py::list header;
+  for (const auto& [name, value] : table.file.header) {
+    header.append(py::make_tuple(decoded(name), decoded(value)));
   }
-  return entries;
+  py::dict rows;
+  for (const auto& [kind, row] : table.file.rows) rows[py::str(row.kind)] = row.times;
+  return py::make_tuple(py::bytes(table.path), table.is_shipped, table.exists,
+                        decoded(table.complaint), header, rows);
+}
+
+py::tuple tables(const py::tuple& context) {
+  const DeviceTables device = inspect_tables(context[1].cast<int>());
+  py::list found;
+  for (const Table& table : device.tables) found.append(described(table));
+  return py::make_tuple(device.architecture, device.model, found);
 }
 
 py::dict flags() {
   // Leaked, because Python may be gone when statics are destroyed. The GIL guards it.
   static auto& [entries, values] = *new std::pair<std::string, py::dict>("unread", py::dict());
-  if (std::string present = environment(); present != entries) {
-    const auto read = flag_values();
-    values = py::cast(read);
-    entries = std::move(present);
+  if (environment_entries() != entries) {
+    values = py::cast(flag_values());
+    entries = environment_entries();
   }
   return values;
 }
@@ -164,14 +172,14 @@ py::dict flags() {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  py::register_exception<NoBackend>(module, "NoBackendError", PyExc_ValueError);
+  py::register_exception<NoBackendError>(module, "NoBackendError", PyExc_ValueError);
   module.def("run", run);
   module.def("explain", explain);
   module.def("dropout_mask", dropout_mask);
   module.def("cast_to_fp8", cast_to_fp8);
   module.def("fp8_family", fp8_family);
   module.def("tables", tables);
-  module.def("environment", [] { return py::bytes(environment()); });
+  module.def("environment", [] { return py::bytes(environment_entries()); });
   module.def("flags", flags);
   module.attr("FLAG_NAMES") = py::tuple(py::cast(flag_names()));
 }

@@ -62,8 +62,6 @@ struct TensorView {
       shape[axis] = integer(PyTuple_GET_ITEM(sizes.ptr(), axis));
       stride[axis] = shape[axis] > 1 ? integer(PyTuple_GET_ITEM(strides.ptr(), axis)) : 0;
     }
-    if (call_method<"is_neg">(tensor).ptr() == Py_True)
-      throw py::value_error(std::string(name) + " is a negated view; pass its resolve_neg()");
     data = reinterpret_cast<void*>(integer(call_method<"data_ptr">(tensor)));
     if (data != nullptr) return;
     if (!empty()) throw py::value_error(std::string(name) + " has no memory of its own to read");

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/errors.h"
+#include "core/selector.h"
 #include "runtime/image_file.h"
 
 namespace te_rocm {
@@ -29,9 +30,8 @@ struct Vocabulary {
   uint8_t index_of(const std::string& word) const {
     const auto found = std::ranges::find(words, word);
     if (found != words.end()) return found - words.begin();
-    std::string choices;
-    for (const std::string_view each : words) choices += concat(choices.empty() ? "" : ", ", each);
-    bad_argument(field, " is '", word, "'; expected one of ", choices);
+    bad_argument(field, " is '", word, "'; expected one of ",
+                 join({words.begin(), words.end()}, ", "));
   }
 };
 

@@ -3,17 +3,16 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstring>
 #include <map>
-#include <vector>
 
 #include "core/text.h"
+#include "runtime/image_file.h"
 
 namespace te_rocm {
 namespace {
 
 struct Copy {
-  std::vector<std::string> entries;  // As the environment has them, to notice a change.
+  std::string entries, present;  // As the environment had them, and has them now.
   std::map<std::string, std::string, std::less<>> values;
   uint64_t version = 0;
   int freezes = 0;
@@ -30,45 +29,36 @@ constexpr auto kStarts = [] {
   return starts;
 }();
 
-template <typename Visit>
-void for_each_entry(Visit visit) {
-  if (environ == nullptr) return;
-  for (char** next = environ; const char* entry = *next; ++next) {
-    const char* start = kStarts[uint8_t(entry[0])];
-    if (start == nullptr || start[1] != entry[1]) [[likely]] {
-      continue;
+void read_entries(std::string& entries) {
+  entries.clear();
+  for (char** next = environ; next != nullptr && *next != nullptr; ++next) {
+    const char *entry = *next, *start = kStarts[uint8_t(entry[0])];
+    if (start != nullptr && start[1] == entry[1] && std::string_view(entry).starts_with(start)) {
+      entries.append(entry) += '\0';
     }
-    size_t same = 2;
-    while (start[same] != '\0' && start[same] == entry[same]) ++same;
-    if (start[same] == '\0') visit(entry);
   }
-}
-
-bool is_current(const std::vector<std::string>& entries) {
-  size_t count = 0;
-  bool is_same = true;
-  for_each_entry([&](const char* entry) {
-    is_same = is_same && count < entries.size() && std::strcmp(entries[count].c_str(), entry) == 0;
-    ++count;
-  });
-  return is_same && count == entries.size();
-}
-
-uint64_t renew(Copy& own) {
-  if (own.freezes > 0 || is_current(own.entries)) return own.version;
-  own = {.entries = {}, .values = {}, .version = own.version + 1};
-  for_each_entry([&](std::string_view entry) {
-    own.entries.emplace_back(entry);
-    if (const size_t equals = entry.find('='); equals != entry.npos) {
-      own.values.emplace(trimmed(entry.substr(0, equals)), trimmed(entry.substr(equals + 1)));
-    }
-  });
-  return own.version;
 }
 
 }  // namespace
 
-uint64_t copy_environment() { return renew(copy); }
+uint64_t copy_environment() {
+  Copy& own = copy;
+  if (own.freezes == 0) read_entries(own.present);
+  if (own.present == own.entries) return own.version;
+  own.entries = own.present;
+  own.values.clear();
+  for (const std::string_view entry : split(own.entries, '\0')) {
+    if (const size_t equals = entry.find('='); equals != entry.npos) {
+      own.values.emplace(trimmed(entry.substr(0, equals)), trimmed(entry.substr(equals + 1)));
+    }
+  }
+  return ++own.version;
+}
+
+const std::string& environment_entries() {
+  copy_environment();
+  return copy.entries;
+}
 
 const std::string& environment_variable(std::string_view name) {
   static const std::string kUnset;
@@ -78,9 +68,8 @@ const std::string& environment_variable(std::string_view name) {
 }
 
 FrozenEnvironment::FrozenEnvironment() {
-  Copy& own = copy;
-  renew(own);
-  ++own.freezes;
+  copy_environment();
+  ++copy.freezes;
 }
 
 FrozenEnvironment::~FrozenEnvironment() { --copy.freezes; }

@@ -51,6 +51,7 @@ Needs needs_of(const Problem& problem) {
 
 std::vector<std::string> refusals_beyond(Needs taken, const Problem& problem) {
   const Needs lacking = needs_of(problem) & ~taken;
+  if (lacking == 0) return {};
   // Kernels for FP8 take less than those beside them.
   const std::string subject = is_fp8(problem) && (taken & kNeedFp8) ? "FP8 " : "";
   std::vector<std::string> reasons;

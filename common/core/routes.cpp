@@ -42,16 +42,9 @@ const char* why_no_route(NVTEAttnBackend name, Device device) {
 }  // namespace
 
 const char* backend_name(int backend) {
-  switch (backend) {
-    case NVTE_ATTN_CK_V3:
-      return "ck-v3";
-    case NVTE_ATTN_CK_V2:
-      return "ck-v2";
-    case NVTE_ATTN_AOTRITON:
-      return "aotriton";
-    default:
-      return nullptr;
-  }
+  if (backend == NVTE_ATTN_CK_V3) return "ck-v3";
+  if (backend == NVTE_ATTN_CK_V2) return "ck-v2";
+  return backend == NVTE_ATTN_AOTRITON ? "aotriton" : nullptr;
 }
 
 Routes routes_of(NVTEAttnBackend name, const Problem& problem) {

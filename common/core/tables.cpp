@@ -77,51 +77,40 @@ DeviceTables find_tables(int gpu, const Flags& flags) {
   return device;
 }
 
-class TableCache {
- public:
-  // What a thread asks for is nearly always what it asked for last, which takes no lock.
-  const std::vector<Table>& tables(int gpu, const Flags& flags) {
-    thread_local const Entries::value_type* last = nullptr;
-    if (last == nullptr || last->first != std::tie(gpu, flags.tables, flags.own_table)) {
-      last = &entry(gpu, flags);
-    }
-    return last->second;
-  }
-
- private:
+const std::vector<Table>& cached_tables(int gpu, const Flags& flags) {
   using Entries = std::map<std::tuple<int, TableUse, std::string>, std::vector<Table>>;
+  // What a thread asks for is nearly always what it asked for last, which takes no lock.
+  thread_local const Entries::value_type* last = nullptr;
+  const auto key = std::tie(gpu, flags.tables, flags.own_table);
+  if (last != nullptr && last->first == key) return last->second;
 
-  const Entries::value_type& entry(int gpu, const Flags& flags) {
-    const std::lock_guard lock(mutex_);
-    const Entries::key_type key(gpu, flags.tables, flags.own_table);
-    if (const auto found = entries_.find(key); found != entries_.end()) return *found;
-
+  // Leaked, because other threads may still be launching when the process exits.
+  static auto& entries = *new Entries;
+  static auto& warned_of = *new std::set<std::string>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (!entries.contains(key)) {
     std::vector<Table> tables = find_tables(gpu, flags).tables;
     for (const Table& table : tables) {
-      if (table.complaint.empty() || !warned_of_.insert(table.path).second) continue;
+      if (table.complaint.empty() || !warned_of.insert(table.path).second) continue;
       log_warning(concat("the table ", printable(table.path), " is ignored: ", table.complaint));
     }
     std::erase_if(tables, [](const Table& table) { return table.file.rows.empty(); });
-    return *entries_.emplace(key, std::move(tables)).first;
+    entries.emplace(key, std::move(tables));
   }
-
-  std::mutex mutex_;
-  Entries entries_;
-  std::set<std::string> warned_of_;
-};
+  last = &*entries.find(key);
+  return last->second;
+}
 
 }  // namespace
 
 DeviceTables inspect_tables(int gpu) { return find_tables(gpu, read_flags()); }
 
 Ordering ordering_of(const Call& call) {
-  // Leaked, because other threads may still be launching when the process exits.
-  static TableCache& cache = *new TableCache;
-
   if (is_fp8(call.problem)) return {kPreferenceOrder};  // The tables hold no times of FP8.
   const bool is_on_gpu = call.problem.device_type == NVTE_ATTN_GPU;
   if (is_on_gpu && gpu_runtime() == nullptr) return {kPreferenceOrder};
-  const auto& tables = cache.tables(is_on_gpu ? call.problem.device_index : -1, call.flags);
+  const auto& tables = cached_tables(is_on_gpu ? call.problem.device_index : -1, call.flags);
   if (tables.empty()) return {kPreferenceOrder};
 
   const CallKind kind(call);

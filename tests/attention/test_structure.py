@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -70,7 +71,8 @@ def test_imports_go_one_way():
 
 
 def test_the_engine_has_one_entrance():
-    allowed = {"_attention", *(f"_attention.{name}" for name in _attention.__all__)}
+    names = [name for name, value in vars(_attention).items() if not inspect.ismodule(value)]
+    allowed = {"_attention", *(f"_attention.{name}" for name in names)}
     past_it = [
         f"{name_of(path)} imports {name}"
         for path in SOURCES
@@ -86,20 +88,25 @@ def test_private_names_of_pytorch_stand_in_one_file():
     assert users == ["_base.internals"]
 
 
-@pytest.mark.parametrize("backend", [None, "ck-v2", "flash", "unfused"])
+def test_the_binding_hands_on_every_field():
+    reader = (PACKAGE.parent / "common/bindings/problem_reader.h").read_text()
+    # These reach it in the context of the call, or as the shape of a buffer.
+    elsewhere = {"deterministic", "merge_heads", *needs.FEATURES["FP8"]}
+    assert {*_attention.Problem._fields} - {*re.findall(r'field<"(\w+)">', reader)} == elsewhere
+
+
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
 def test_a_new_field_is_refused_until_a_backend_takes_it(backend, monkeypatch):
     old = _attention.Problem
     Extended = NamedTuple("Extended", [(name, object) for name in (*old._fields, "novelty")])
     Extended._field_defaults = old._field_defaults | {"novelty": None}
     monkeypatch.setattr(needs, "Problem", Extended)
-    for module in ("fused.launch", "plain.flash", "plain.unfused"):
-        owner = importlib.import_module(f"{_attention.__name__}.{module}")
-        monkeypatch.setattr(owner, "_TAKES", needs.Takes(*owner._TAKES.features))
+    monkeypatch.setattr(getattr(_attention.plain, backend), "_TAKES", needs.Takes(*needs.FEATURES))
 
     x = torch.randn(1, 2, 8, 16)
     usual = old(x, x, x, backend=backend)
     assert _attention.attend(Extended(*usual, None))[0].shape == x.shape
-    with pytest.raises(ValueError, match=f"{backend or 'unfused'}: .*novelty"):
+    with pytest.raises(ValueError, match=f"{backend}: .*novelty"):
         _attention.attend(Extended(*usual, x))
 
 

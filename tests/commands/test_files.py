@@ -77,7 +77,7 @@ def test_a_failed_write_keeps_the_old_chart(tmp_path, monkeypatch):
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        chart.draw(path, "title", [chart.Bar("forward", "ck-v2", 1.0, True)])
+        chart.draw(path, "title", [chart.Timing("forward", "ck-v2", 1.0)])
     assert path.read_text() == "old" and os.listdir(tmp_path) == [path.name]
 
 

@@ -77,7 +77,7 @@ def test_only_these_files_read_the_environment():
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".cpp", ".h") and re.search(r"getenv|\benviron\b", path.read_text())
     }
-    assert readers == {"common/core/environment.cpp", "common/bindings/module.cpp"}
+    assert readers == {"common/core/environment.cpp"}
 
 
 RACE = """

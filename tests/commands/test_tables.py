@@ -37,7 +37,7 @@ def follow(tmp_path, monkeypatch):
 def backends_that_run(options, backend=None, device=CPU):
     inputs = inputs_of(options, device, filled=True)
     with te.record_attention() as calls:
-        out = inputs.attend(inputs.module(backend))
+        out = inputs.module(backend)(*inputs.qkv, **inputs.options)
         if not inputs.workload.forward_only:
             out.sum().backward()
     return [call.backend for call in calls]

@@ -1,4 +1,5 @@
 """The attention engine. Everything outside it enters through these names."""
+# ruff: noqa: F401
 
 from .arguments import SOFTMAX_TYPES, autocast_input, check_softcap, describe
 from .explanation import Explanation
@@ -37,59 +38,3 @@ from .problem import (
 from .record import AttentionCall, record_attention
 from .route import attend, explain, max_logit, probabilities
 from .sequences import inspect_lengths
-
-__all__ = [
-    "AXES",
-    "BACKENDS",
-    "BACKWARD",
-    "BYTES_PER_PAIR",
-    "CK_BY_FLAGS",
-    "DTYPES",
-    "FORWARD",
-    "FUSED_BACKENDS",
-    "NATIVE_FAMILY",
-    "SOFTMAX_TYPES",
-    "WIDEST_WINDOW",
-    "AttentionCall",
-    "AttentionMask",
-    "Explanation",
-    "Placeholder",
-    "Problem",
-    "Result",
-    "Takes",
-    "allocate_gradients",
-    "allocate_outputs",
-    "attend",
-    "attend_in_fp8",
-    "attention",
-    "autocast_input",
-    "call_context",
-    "cast_to_fp8",
-    "check_pages",
-    "check_saved",
-    "check_softcap",
-    "default_slopes",
-    "describe",
-    "dropout_mask",
-    "dropout_state",
-    "explain",
-    "explain_in_fp8",
-    "first_residual_plane",
-    "fused_refusals",
-    "gather_pages",
-    "head_count",
-    "inspect_lengths",
-    "max_logit",
-    "output_shapes",
-    "pages_in_use",
-    "parse_mask_type",
-    "probabilities",
-    "record_attention",
-    "resolve_window",
-    "row_count",
-    "run_pass",
-    "stand_in",
-    "warn_of_16_bits",
-    "with_pages",
-    "without_pages",
-]

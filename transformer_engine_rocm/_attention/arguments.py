@@ -34,8 +34,9 @@ SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 _SOFTCAP_RANGE = (1e-30, 1e30)
 _FLOATS = (*DTYPES, torch.float64)
 _PAIR_AXES = "batch, heads, queries, keys"
-# The tensors that pages and FP8 fill in.
-_ADDED_LATER = (None,) * (TENSOR_COUNT - Problem._fields.index("page_table"))
+# The tensors that pages and FP8 fill in, and the settings that only the engine's clients change.
+_ADDED_LATER: Any = (None,) * (TENSOR_COUNT - Problem._fields.index("page_table"))
+_SET_LATER = Problem(*_ADDED_LATER[:3])[Problem._fields.index("dropout_family") :]
 _FUNCTION_INPUTS = ("q", "k", "v")
 _MODULE_INPUTS = ("query_layer", "key_layer", "value_layer")
 
@@ -146,18 +147,9 @@ def describe(
         or (bias is not None and bias.requires_grad)
         or (softmax_offset is not None and softmax_offset.requires_grad)
     )
-    # Keywords would cost every call 2 µs.
-    fields: tuple[Any, ...] = (
-        q,
-        k,
-        v,
-        bias,
-        softmax_offset,
-        mask,
-        *sequences,
-        alibi_slopes,
-        rng_state,
-        *_ADDED_LATER,
+    # Keywords would cost every call 2 µs, and Python builds a display of over 30 items slowly.
+    tensors = (q, k, v, bias, softmax_offset, mask, *sequences, alibi_slopes, rng_state)
+    settings = (
         q_format,
         kv_format,
         batch,
@@ -167,7 +159,7 @@ def describe(
         window_right,
         bottom_right,
         scale,
-        check_softcap(softcap),
+        0.0 if softcap == 0 else check_softcap(softcap),
         bias_type,
         softmax_type,
         0.0 if dropout == 0 else check_number("attention_dropout", dropout, 0.0, 1.0),
@@ -177,7 +169,8 @@ def describe(
         wants_lse,
         wants_row_max,
     )
-    return Problem(*fields)
+    fields: Any = tensors + _ADDED_LATER + settings + _SET_LATER
+    return Problem(*fields) if torch.compiler.is_compiling() else tuple.__new__(Problem, fields)
 
 
 def check_softcap(softcap: float) -> float:

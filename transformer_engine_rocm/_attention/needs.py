@@ -32,7 +32,6 @@ FEATURES = {
 
 class Takes:
     def __init__(self, *features: str) -> None:
-        self.features = features
         taken = {*_BASIC, *(field for feature in features for field in FEATURES[feature])}
         self._others = tuple(
             (place, Problem._field_defaults[field], _name_of(field))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.checks import check_integer, check_shape, check_tensor
 from .masks import MaskType
-from .sequences import require_lengths
+from .sequences import check_offsets, require_lengths
 
 AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
 # The cu_seqlens of the queries and of the keys, and then their padded ones.
@@ -69,8 +69,7 @@ def within_lengths(
     def side(name: str, mask: Tensor | None, offsets: Tensor | None, rows: int) -> Tensor | None:
         if offsets is None:
             return mask
-        check_tensor(name, offsets, q, (torch.int32,))
-        check_shape(name, offsets, (batch + 1,), "batch size + 1")
+        check_offsets(name, offsets, q, batch)
         require_lengths(name, offsets, None, rows)
         lengths = offsets.diff()[:, None, None, None]
         is_past = torch.arange(rows, device=q.device) >= lengths
@@ -139,8 +138,7 @@ def given_lengths(
         ("cu_seqlens_kv_padded", padded_kv),
     ):
         if tensor is not None and tensor is not cu_q:
-            check_tensor(name, tensor, q, (torch.int32,))
-            check_shape(name, tensor, (batch + 1,), "batch size + 1")
+            check_offsets(name, tensor, q, batch)
     return Sequences(None, None, cu_q, cu_kv, padded_q, padded_kv), batch
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._base.internals import are_transforms_active, is_in_dual_level
-from .._base.tracing import is_eager, is_plain
+from .._base.tracing import is_eager
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_FUSED_HEAD_DIM = 512
@@ -31,7 +31,8 @@ Floats: TypeAlias = Annotated[Tensor | None, torch.float32]
 class Problem(NamedTuple):
     """Checked arguments. Its fields mean what those of `NVTEAttnProblem` in attention.h mean.
 
-    A backend refuses a call that sets a field which its `Takes` does not name.
+    The binding hands every field to the selector. Whatever else runs calls refuses one that sets a
+    field which its `Takes` does not name.
     """
 
     # Tensors that may need a gradient.
@@ -93,14 +94,7 @@ Result: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def is_eager_call(problem: Problem) -> bool:
-    """`is_eager` for all of a problem's tensors."""
-    if not is_eager(problem.q, problem.k, problem.v):
-        return False
-    others: tuple[Any, ...] = problem[3:TENSOR_COUNT]
-    for tensor in others:  # noqa: SIM110 (a generator takes twice as long)
-        if tensor is not None and not is_plain(tensor):
-            return False
-    return True
+    return is_eager(*problem[:TENSOR_COUNT])
 
 
 def has_tangents(problem: Problem) -> bool:

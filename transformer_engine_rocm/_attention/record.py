@@ -62,7 +62,7 @@ def report_through(out: Tensor, backend: str, kernel: str) -> Tensor:
     """Reports both passes of a backend made of PyTorch's operators, and makes `out` contiguous."""
     if torch.compiler.is_compiling() and are_transforms_active():
         return out.contiguous()  # Neither a hook nor the operator can run there.
-    if not (is_eager(out, out, out) or is_transformed()):
+    if not (is_eager(out) or is_transformed()):
         copy: Tensor = torch.ops.transformer_engine_rocm.report(out, "forward", backend, kernel)
         return copy
     report("forward", backend, kernel)

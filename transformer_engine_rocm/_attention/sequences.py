@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.checks import check_shape, check_tensor
 from .._base.tracing import is_eager
 from .._base.value_checks import assert_on_device
 from .problem import AXES, Problem, row_count
@@ -56,33 +57,18 @@ class Side(NamedTuple):
 
 def locate(problem: Problem) -> tuple[Side, Side]:
     """The query side and the key side. Packed ones must have their longest length."""
-    queries = _side(
-        problem.q,
-        problem.q_format,
-        problem.padding_q,
-        problem.cu_seqlens_q,
-        problem.cu_seqlens_q_padded,
-        problem.max_seqlen_q,
-    )
-    keys = _side(
-        problem.k,
-        problem.kv_format,
-        problem.padding_kv,
-        problem.cu_seqlens_kv,
-        problem.cu_seqlens_kv_padded,
-        problem.max_seqlen_kv,
-    )
-    return queries, keys
+    return _side(problem, "q"), _side(problem, "kv")
 
 
-def _side(
-    tensor: Tensor,
-    tensor_format: str,
-    padding: Tensor | None,
-    cu_seqlens: Tensor | None,
-    cu_seqlens_padded: Tensor | None,
-    longest: int | None,
-) -> Side:
+def _given(problem: Problem, side: str) -> tuple[Any, ...]:
+    """The tensor of side "q" or "kv", its format, both of its offsets and its longest length."""
+    fields = side[0], f"{side}_format", f"cu_seqlens_{side}", f"cu_seqlens_{side}_padded"
+    return tuple(getattr(problem, field) for field in (*fields, f"max_seqlen_{side}"))
+
+
+def _side(problem: Problem, side: str) -> Side:
+    tensor, tensor_format, cu_seqlens, cu_seqlens_padded, longest = _given(problem, side)
+    padding = getattr(problem, f"padding_{side}")
     rows = row_count(tensor, tensor_format)
     index = torch.arange(rows if longest is None else longest, device=tensor.device)[None]
     if padding is not None:
@@ -106,6 +92,11 @@ def _side(
     return Side(tensor_format, rows, is_token, index, length, source)
 
 
+def check_offsets(name: str, offsets: Tensor, like: Tensor, batch: int) -> None:
+    check_tensor(name, offsets, like, (torch.int32,))
+    check_shape(name, offsets, (batch + 1,), "batch size + 1")
+
+
 def require_lengths(
     name: str, cu_seqlens: Tensor, starts: Tensor | None, rows: int, longest: int | None = None
 ) -> None:
@@ -119,7 +110,7 @@ def require_lengths(
     if starts is not None:
         fits &= (starts[:-1] >= 0) & (starts[1:] <= rows) & (lengths <= starts.long().diff())
     message = f"{name} must rise, and fit max_seqlen and the tensors"
-    if not (fits.is_cpu and is_eager(fits, fits, fits)):
+    if not (fits.is_cpu and is_eager(fits)):
         assert_on_device(fits, message)
     elif not fits.all():
         raise ValueError(f"{message}, but is {cu_seqlens}")
@@ -128,12 +119,8 @@ def require_lengths(
 def inspect_lengths(problem: Problem, validate: bool) -> Problem:
     """Reads the lengths on the host, to validate them and to fill in a missing longest length."""
     measured: dict[str, Any] = {}
-    for side, tensor, tensor_format in (
-        ("q", problem.q, problem.q_format),
-        ("kv", problem.k, problem.kv_format),
-    ):
-        cu_seqlens = getattr(problem, f"cu_seqlens_{side}")
-        longest = getattr(problem, f"max_seqlen_{side}")
+    for side in ("q", "kv"):
+        tensor, tensor_format, cu_seqlens, padded, longest = _given(problem, side)
         packed = tensor_format == "thd"
         if cu_seqlens is None or not (validate or (packed and longest is None)):
             continue
@@ -152,7 +139,6 @@ def inspect_lengths(problem: Problem, validate: bool) -> Problem:
                 f"expected at most {limit}, {source}"
             )
         if packed:
-            padded = getattr(problem, f"cu_seqlens_{side}_padded")
             starts = offsets if padded is None else padded.cpu().long()
             if starts[0] < 0 or starts[-1] > rows or (starts.diff() < lengths).any():
                 name = f"cu_seqlens_{side}" + ("" if padded is None else "_padded")

@@ -55,9 +55,10 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def exists_only_in_dispatcher(cotangent: Tensor) -> bool:
+def exists_only_in_dispatcher(cotangent: Tensor | None) -> bool:
     """True of those of `is_grads_batched`, and of autograd's zeros."""
-    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or cotangent._is_zerotensor()
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return cotangent is not None and (is_batched(cotangent) or cotangent._is_zerotensor())
 
 
 def example_of(size: Any, unknown: int) -> int:

@@ -117,7 +117,8 @@ def _change_flags(old: bytes, new: bytes) -> None:
 
 
 def _split_flags(flags: bytes) -> Mapping[str, str]:
-    return dict(entry.partition("=")[::2] for entry in os.fsdecode(flags).split("\0") if entry)
+    entries = os.fsdecode(flags).split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries if entry.startswith("NVTE_"))
 
 
 always_kept.append(lambda: partial(_with_flags, native.environment()))

@@ -1,6 +1,7 @@
 """What lets the same code run eagerly and under PyTorch's tracers."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,29 +12,17 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _warned: set[str] = set()
 
 
-def is_eager(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether the tensors hold real data, and nothing needs to see the call as an operator."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(q) in _PLAIN_TYPES
-        and type(k) in _PLAIN_TYPES
-        and type(v) in _PLAIN_TYPES
-        and not (q.is_neg() or k.is_neg() or v.is_neg())
-        and not dispatch_mode_count()
-        and not are_transforms_active()
-        and not is_jit_tracing()
-    )
+def is_eager(*tensors: Any) -> bool:
+    """Whether the tensors hold real data, and nothing needs to see the call as an operator.
 
-
-def are_eager(*arguments: object) -> bool:
-    """`is_eager` for every tensor among an operator's arguments."""
-    first, *others = [each for each in arguments if isinstance(each, Tensor)]
-    return is_eager(first, first, first) and all(map(is_plain, others))
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """What `is_eager` asks of each tensor, which it spells out for speed."""
-    return type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
+    Any of them may be None.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+            return False
+    return not (dispatch_mode_count() or are_transforms_active() or is_jit_tracing())
 
 
 def is_transformed() -> bool:

@@ -11,7 +11,7 @@ def check_entries(name: str, values: Tensor, least: int, most: int, meaning: str
     """Raises on the CPU, and asserts on a GPU. A compiler keeps it if the result is used."""
     if not values.is_cpu:
         assert_on_device(values.clamp(least, most) == values, f"{name} is out of range ({meaning})")
-    elif is_eager(values, values, values):
+    elif is_eager(values):
         _check_on_host(name, values, least, most, meaning)
     else:
         values = torch.ops.transformer_engine_rocm.check_entries(name, values, least, most, meaning)

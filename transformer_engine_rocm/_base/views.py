@@ -12,7 +12,7 @@ from .tracing import is_eager
 def split_packed(tensor: Tensor, sizes: Sequence[int], dim: int) -> tuple[Tensor, ...]:
     """`tensor.split(sizes, dim)`, whose backward copies nothing if attention made its gradients."""
     parts: tuple[Tensor, ...]
-    if is_eager(tensor, tensor, tensor) and tensor.requires_grad:
+    if is_eager(tensor) and tensor.requires_grad:
         parts = _Split.apply(tensor, tuple(sizes), dim)  # type: ignore[no-untyped-call]
     else:
         parts = tuple(tensor.split_with_sizes(list(sizes), dim))
@@ -28,7 +28,7 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *parts: Tensor) -> tuple[Tensor, None, None]:
         whole = None
-        if is_eager(parts[0], parts[0], parts[-1]) and not torch.is_grad_enabled():
+        if is_eager(*parts) and not torch.is_grad_enabled():
             whole = _rejoin(parts, ctx.shape, ctx.dim)
         return torch.cat(parts, ctx.dim) if whole is None else whole, None, None
 

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 from .._attention import BYTES_PER_PAIR
 from . import chart, options, workload
@@ -14,18 +13,6 @@ from .workload import Inputs, Workload
 
 _BAR_WIDTH = 20
 _MOST_UNFUSED_BYTES = 2 << 30
-
-
-class _Result(NamedTuple):
-    """Its fields are those of an entry of `--json`."""
-
-    direction: str
-    backend: str
-    chosen: bool
-    microseconds: float | None
-    teraflops: float | None
-    kernel: str
-    reasons: tuple[str, ...]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +42,7 @@ def _unfused_bytes(call: Workload) -> int:
     return BYTES_PER_PAIR * batch * call.heads * math.prod(call.extents)
 
 
-def _measure(call: Workload, arguments: argparse.Namespace) -> list[_Result]:
+def _measure(call: Workload, arguments: argparse.Namespace) -> list[Timing]:
     inputs = Inputs(call, arguments.device, filled=True)
     default = inputs.explain()
     backends = list(dict.fromkeys(arguments.backend or options.BACKENDS))
@@ -69,14 +56,16 @@ def _measure(call: Workload, arguments: argparse.Namespace) -> list[_Result]:
         timings = sorted(contest.time(arguments.seconds), key=lambda each: each.microseconds or 0)
         timings += contest.refusals
         timings += [Timing(direction, name, None, reasons=(why,)) for name, why in skipped.items()]
-        for _, backend, time, kernel, reasons in timings:
-            chosen = getattr(default, direction) == backend
-            teraflops = call.flops(direction) / time / 1e6 if time else None
-            results.append(_Result(direction, backend, chosen, time, teraflops, kernel, reasons))
+        chosen = getattr(default, direction)
+        results += [each._replace(chosen=each.backend == chosen) for each in timings]
     return results
 
 
-def _table(results: list[_Result]) -> str:
+def _teraflops(call: Workload, timing: Timing) -> float | None:
+    return call.flops(timing.direction) / timing.microseconds / 1e6 if timing.microseconds else None
+
+
+def _table(call: Workload, results: list[Timing]) -> str:
     rows = [("pass", "backend", "ms", "TFLOP/s", "speed", "kernel or reason")]
     for each in results:
         name = each.backend + " *" * each.chosen
@@ -86,7 +75,7 @@ def _table(results: list[_Result]) -> str:
         rivals = (other for other in results if other.direction == each.direction)
         fastest = min(other.microseconds or math.inf for other in rivals)
         bar = "#" * max(1, round(_BAR_WIDTH * fastest / each.microseconds))
-        figures = f"{each.microseconds / 1e3:.3f}", f"{each.teraflops:.3g}"
+        figures = f"{each.microseconds / 1e3:.3f}", f"{_teraflops(call, each):.3g}"
         rows.append((each.direction, name, *figures, bar, each.kernel))
     return options.columns(rows)
 
@@ -98,15 +87,12 @@ def run(arguments: argparse.Namespace) -> int:
     results = _measure(call, arguments)
     about = {"software": versions(), "device": device_name(arguments.device), "call": str(call)}
     if arguments.json:
-        print(json.dumps(about | {"results": [each._asdict() for each in results]}, indent=1))
+        entries = [each._asdict() | {"teraflops": _teraflops(call, each)} for each in results]
+        print(json.dumps(about | {"results": entries}, indent=1))
     else:
         print(*(f"{name}: {text}" for name, text in about.items()), sep="\n")
-        print(f"\n{_table(results)}\n\n* is the selector's choice. `tune` changes it.")
-    bars = [
-        chart.Bar(each.direction, each.backend, each.microseconds / 1e3, each.chosen)
-        for each in results
-        if each.microseconds is not None
-    ]
+        print(f"\n{_table(call, results)}\n\n* is the selector's choice. `tune` changes it.")
+    bars = [each for each in results if each.microseconds is not None]
     if arguments.chart and bars:
         chart.draw(arguments.chart, f"{about['device']}\n{call}", bars)
     return 0 if bars else 1

@@ -4,19 +4,12 @@ import importlib.util
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from .files import replacing
 from .options import INSTALL_EXTRA
+from .timing import Timing
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-
-
-class Bar(NamedTuple):
-    panel: str
-    label: str
-    milliseconds: float
-    is_chosen: bool
 
 
 def check_can_draw(path: Path) -> None:
@@ -29,19 +22,19 @@ def check_can_draw(path: Path) -> None:
         raise ValueError(f"--chart needs matplotlib: {INSTALL_EXTRA}")
 
 
-def draw(path: Path, title: str, bars: Sequence[Bar]) -> None:
+def draw(path: Path, title: str, bars: Sequence[Timing]) -> None:
     from matplotlib.figure import Figure
 
-    panels = list(dict.fromkeys(bar.panel for bar in bars))
+    panels = list(dict.fromkeys(bar.direction for bar in bars))
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     figure.suptitle(title, fontsize=10, wrap=True)
     figure.supxlabel("Milliseconds; shorter is faster. Blue is the selector's choice.", fontsize=10)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        own = [bar for bar in bars if bar.panel == panel]
+        own = [bar for bar in bars if bar.direction == panel]
         drawn = axes.barh(
-            [bar.label for bar in own],
-            [bar.milliseconds for bar in own],
-            color=["tab:blue" if bar.is_chosen else "darkgray" for bar in own],
+            [bar.backend for bar in own],
+            [(bar.microseconds or 0) / 1e3 for bar in own],
+            color=["tab:blue" if bar.chosen else "darkgray" for bar in own],
         )
         axes.bar_label(drawn, fmt="%.4g", padding=3)
         axes.set_title(panel)

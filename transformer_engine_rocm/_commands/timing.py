@@ -4,7 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +25,7 @@ class Timing(NamedTuple):
     microseconds: float | None  # The median; None if the backend refused.
     kernel: str = ""
     reasons: tuple[str, ...] = ()
+    chosen: bool = False  # By the selector, if left to itself.
 
 
 class Contest:
@@ -56,15 +58,13 @@ class Contest:
         """The pass as a function, which has run once, and its kernel."""
         inputs = self._inputs
         module = inputs.module(self.entrants[backend])
+        run: _Run = partial(module, *inputs.qkv, **inputs.options)
         if self._direction == "forward":
-            run: _Run = torch.no_grad()(lambda: inputs.attend(module))
+            run = torch.no_grad()(run)
         else:
-            out, leaves = inputs.attend(module), inputs.leaves(module)
-            d_out = torch.randn_like(out)
-
-            def run() -> object:
-                return torch.autograd.grad(out, leaves, d_out, retain_graph=True)
-
+            out: Any = run()
+            leaves, d_out = [*inputs.leaves, *module.parameters()], torch.randn_like(out)
+            run = partial(torch.autograd.grad, out, leaves, d_out, retain_graph=True)
         with te.record_attention() as calls:
             run()
         if calls[-1].backend != backend:

@@ -168,25 +168,25 @@ class Inputs:
             self._tensor(*self._token_axes(keys), kv_heads, w.head_dim),
             self._tensor(*self._token_axes(keys), kv_heads, v_head_dim),
         ]
-        self._leaves = list(self.qkv)
-        self._options: dict[str, Any] = {}
+        self.leaves = list(self.qkv)
+        self.options: dict[str, Any] = {}
         if w.packed:
             ends = list(itertools.accumulate(w.packed, initial=0))
             cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=device)
-            self._options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_kv": cu_seqlens}
-            self._options |= {"max_seqlen_q": queries, "max_seqlen_kv": keys}
+            self.options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_kv": cu_seqlens}
+            self.options |= {"max_seqlen_q": queries, "max_seqlen_kv": keys}
         if w.arbitrary_mask:
             make = torch.empty if filled else zeros_without_memory
             mask = make((1, 1, queries, keys), dtype=torch.bool, device=device)
-            self._options["attention_mask"] = mask.bernoulli_(0.25) if filled else mask
+            self.options["attention_mask"] = mask.bernoulli_(0.25) if filled else mask
         if w.bias == "alibi":
-            self._options["core_attention_bias_type"] = "alibi"
+            self.options["core_attention_bias_type"] = "alibi"
         elif w.bias:
             bias = self._tensor(1, w.heads, queries, keys)
-            self._options["core_attention_bias_type"] = "post_scale_bias"
-            self._options["core_attention_bias"] = bias
-            self._leaves += [bias] * (w.bias == "learnable")
-        for leaf in self._leaves:
+            self.options["core_attention_bias_type"] = "post_scale_bias"
+            self.options["core_attention_bias"] = bias
+            self.leaves += [bias] * (w.bias == "learnable")
+        for leaf in self.leaves:
             leaf.requires_grad_()
 
     def _token_axes(self, length: int) -> tuple[int, ...]:
@@ -218,13 +218,6 @@ class Inputs:
             device=self.device,
         )
 
-    def attend(self, module: te.DotProductAttention) -> Tensor:
-        out: Tensor = module(*self.qkv, **self._options)
-        return out
-
-    def leaves(self, module: te.DotProductAttention) -> list[Tensor]:
-        return [*self._leaves, *module.parameters()]
-
     def explain(self, backend: str | None = None, *, forward_only: bool = False) -> Explanation:
         wants_backward = not (forward_only or self.workload.forward_only)
         with (
@@ -232,4 +225,4 @@ class Inputs:
             torch.set_grad_enabled(wants_backward),
             _AlignedAddresses(),
         ):
-            return self.module(backend).explain(*self.qkv, **self._options)
+            return self.module(backend).explain(*self.qkv, **self.options)

@@ -5,11 +5,8 @@
 namespace te_rocm::cpu {
 namespace {
 
-constexpr int64_t kNoBound = int64_t{1} << 40;
 // Enough that the last tasks, which are the short ones, even out the threads.
 constexpr int64_t kTasksPerThread = 4;
-
-int64_t window_bound(int64_t size) { return size < 0 ? kNoBound : std::min(size, kNoBound); }
 
 int64_t length_of(const Sequences& side, int64_t batch) {
   return int64_t{side.cu_seqlens[batch + 1]} - side.cu_seqlens[batch];
@@ -32,7 +29,7 @@ Side locate_dense(const Sequences& side, int64_t batch) {
 
 // Clamped so that sequences stay inside the tensor and apart, whatever the offsets hold.
 Side locate_packed(const Sequences& side, int64_t batch, int64_t batches, const Side* previous) {
-  const int32_t* starts = side.cu_seqlens_padded ? side.cu_seqlens_padded : side.cu_seqlens;
+  const int32_t* starts = packed_starts(side);
   const int64_t taken = previous ? previous->origin + previous->owned.end : 0;
   const int64_t start = std::clamp<int64_t>(starts[batch], taken, side.rows);
   const int64_t next =
@@ -51,8 +48,8 @@ Sequence locate(const Problem& problem, int64_t batch, const Sequence* previous)
   const Side keys = find(problem.keys, previous ? &previous->keys : nullptr);
   const int64_t diagonal = problem.bottom_right ? keys.tokens.end - queries.tokens.end
                                                 : keys.tokens.begin - queries.tokens.begin;
-  return {queries, keys, diagonal, window_bound(problem.window_left),
-          window_bound(problem.window_right)};
+  return {queries, keys, diagonal, window_reach(problem.window_left),
+          window_reach(problem.window_right)};
 }
 
 }  // namespace

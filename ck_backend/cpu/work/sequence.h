@@ -99,8 +99,7 @@ struct QueryBlock {
 
 // The logit that joins every softmax of a head, -inf if there is none.
 inline float sink_logit(const Problem& problem, int64_t head) {
-  if (problem.softmax_type == NVTE_LEARNABLE_SOFTMAX) return problem.softmax_offset[head];
-  return problem.softmax_type == NVTE_OFF_BY_ONE_SOFTMAX ? 0.0f : -INFINITY;
+  return problem.softmax_offset ? problem.softmax_offset[head] : fixed_sink(problem);
 }
 
 }  // namespace te_rocm::cpu

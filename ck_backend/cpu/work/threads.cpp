@@ -24,14 +24,14 @@ class FlushDenormals {
 
 }  // namespace
 
-void run_threads(int threads, int64_t tasks, ThreadBody body, const void* context) {
+void share_tasks(int threads, int64_t tasks, const std::function<void(int, TaskQueue&)>& body) {
   if (tasks == 0) return;
   TaskQueue queue(tasks);
   // All threads or one: libgomp would end those that a smaller team leaves out.
 #pragma omp parallel num_threads(threads) if (tasks > 1)
   {
     [[maybe_unused]] const FlushDenormals flush;
-    body(context, omp_get_thread_num(), queue);
+    body(omp_get_thread_num(), queue);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 namespace te_rocm::cpu {
 
@@ -21,18 +22,8 @@ class TaskQueue {
   std::atomic<int64_t> next_ = 0;
 };
 
-using ThreadBody = void (*)(const void* context, int thread, TaskQueue& queue) noexcept;
-
-// Denormals are flushed to zero while `body` runs.
-void run_threads(int threads, int64_t tasks, ThreadBody body, const void* context);
-
-// Calls body(thread, queue) on up to `threads` threads. It must not throw.
-template <class Body>
-void share_tasks(int threads, int64_t tasks, const Body& body) {
-  const ThreadBody call = [](const void* context, int thread, TaskQueue& queue) noexcept {
-    (*static_cast<const Body*>(context))(thread, queue);
-  };
-  run_threads(threads, tasks, call, &body);
-}
+// Calls body(thread, queue) on up to `threads` threads, with denormals flushed to zero. It must not
+// throw.
+void share_tasks(int threads, int64_t tasks, const std::function<void(int, TaskQueue&)>& body);
 
 }  // namespace te_rocm::cpu

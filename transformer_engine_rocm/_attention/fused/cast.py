@@ -1,17 +1,17 @@
 """Casts to FP8 with a descale for each sequence and head, and back."""
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._base.checks import check_option, check_shape, check_tensor
+from ..._base.checks import check_option, check_tensor
 from ..._base.extension import native
-from ..._base.tracing import are_eager
+from ..._base.tracing import is_eager
 from ..problem import AXES, DTYPES, MAX_FUSED_HEAD_DIM, Problem, head_count, row_count
-from ..sequences import require_lengths
-from .formats import FP8_DTYPES, dtype_on, has_kernels, native_fp8
+from ..sequences import check_offsets, require_lengths
+from .formats import FP8_DTYPES, dtype_on, family_of, native_fp8
 from .launch import allocate_workspace, call_context
 
 _VECTOR_BYTES = 16
@@ -68,13 +68,12 @@ def cast_to_fp8(
         entries, cu_seqlens_padded = tensor.shape[AXES[qkv_format][0]] + 1, None
     for name, offsets in (("cu_seqlens", cu_seqlens), ("cu_seqlens_padded", cu_seqlens_padded)):
         if offsets is not None:
-            check_tensor(name, offsets, tensor, (torch.int32,))
-            check_shape(name, offsets, (entries,), "batch size + 1")
+            check_offsets(name, offsets, tensor, entries - 1)
     return cast(tensor, dtype, Layout(qkv_format, cu_seqlens, cu_seqlens_padded))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tuple[Tensor, Tensor]:
-    run = _cast if are_eager(tensor, *layout) else torch.ops.transformer_engine_rocm.cast_to_fp8
+    run = _cast if is_eager(tensor, *layout[1:]) else torch.ops.transformer_engine_rocm.cast_to_fp8
     values, descale = run(tensor.detach(), dtype, *layout)
     return values, descale
 
@@ -145,28 +144,15 @@ def _cast_with_pytorch(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tu
     return values.to(dtype).contiguous(), descale
 
 
-def _allocate(
-    tensor: Tensor,
-    dtype: torch.dtype,
-    tensor_format: str,
-    cu_seqlens: Tensor | None,
-    cu_seqlens_padded: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    batch = Layout(tensor_format, cu_seqlens, cu_seqlens_padded).batch(tensor)
-    descale = tensor.new_empty(batch, head_count(tensor, tensor_format), dtype=torch.float32)
-    return tensor.new_empty(tensor.shape, dtype=dtype), descale
+def _allocate(tensor: Tensor, dtype: torch.dtype, *layout: Any) -> tuple[Tensor, Tensor]:
+    shape = Layout(*layout).batch(tensor), head_count(tensor, layout[0])
+    return tensor.new_empty(tensor.shape, dtype=dtype), tensor.new_empty(shape, dtype=torch.float32)
 
 
-def _cast(
-    tensor: Tensor,
-    dtype: torch.dtype,
-    tensor_format: str,
-    cu_seqlens: Tensor | None,
-    cu_seqlens_padded: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    layout = Layout(tensor_format, cu_seqlens, cu_seqlens_padded)
+def _cast(tensor: Tensor, dtype: torch.dtype, *fields: Any) -> tuple[Tensor, Tensor]:
+    tensor_format, cu_seqlens, cu_seqlens_padded = layout = Layout(*fields)
     is_fusable = tensor.dtype != torch.float32 and tensor.shape[-1] <= MAX_FUSED_HEAD_DIM
-    if is_fusable and has_kernels(tensor.device):
+    if is_fusable and family_of(tensor.device):
         source = aligned(tensor)
         problem = Problem(
             source,

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._base.checks import check_integer, check_number, check_option
 from ..._base.extension import native
 from ..._base.internals import has_memory_budget
-from ..._base.tracing import is_plain
+from ..._base.tracing import is_eager
 from ..arguments import check_rng_state
 from ..problem import FUSED_BACKENDS, Problem
 from .launch import call_context
@@ -64,7 +64,7 @@ def dropout_mask(
     batch, heads, queries, keys = (check_integer("a size in shape", size, 0) for size in shape)
     if kernel is not None and not isinstance(kernel, str):
         raise TypeError(f"kernel is {kernel!r}; expected the name that record_attention gives")
-    if not is_plain(rng_state):  # A subclass may have no memory of its own.
+    if not is_eager(rng_state):  # A subclass may have no memory of its own.
         rng_state = torch.empty(2, dtype=torch.int64, device=rng_state.device).copy_(rng_state)
     # Only the shapes of q, k and v matter.
     row = rng_state.new_empty(64, dtype=torch.bfloat16)

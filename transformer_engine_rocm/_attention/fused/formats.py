@@ -20,24 +20,17 @@ _CODES = {
 FP8_DTYPES = tuple(_CODES)
 
 
-def _family(device: torch.device) -> int:
-    return native.fp8_family(call_context(torch.bfloat16, _gpu(device)))
-
-
-def _gpu(device: torch.device) -> int:
-    if device.type != "cuda":
-        return -1
-    return torch.cuda.current_device() if device.index is None else device.index
-
-
-def has_kernels(device: torch.device) -> bool:
-    return _family(device) != 0
+def family_of(device: torch.device) -> int:
+    """That of its FP8 kernels, or 0 if it has none."""
+    gpu = -1 if device.type != "cuda" else device.index
+    gpu = torch.cuda.current_device() if gpu is None else gpu
+    return native.fp8_family(call_context(torch.bfloat16, gpu))
 
 
 @run_at_trace_time
 def dtype_on(device: torch.device, name: str) -> torch.dtype:
     """The device's "e4m3" or "e5m2"."""
-    if _family(device) == _FNUZ:
+    if family_of(device) == _FNUZ:
         return torch.float8_e4m3fnuz if name == "e4m3" else torch.float8_e5m2fnuz
     return torch.float8_e4m3fn if name == "e4m3" else torch.float8_e5m2
 

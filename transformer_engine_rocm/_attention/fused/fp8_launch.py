@@ -1,5 +1,6 @@
 """Runs a pass on a problem's FP8 operands."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from .cast import aligned, cast, layouts_of, restore
 from .formats import dtype_on, native_fp8
 
 _FP8_FIELDS: Any = dict.fromkeys(FEATURES["FP8"])
+_operands = attrgetter("q8", "k8", "v8")
+_descales = attrgetter("q_descale", "k_descale", "v_descale")
 
 
 def restored(problem: Problem) -> Problem:
@@ -24,7 +27,7 @@ def restored(problem: Problem) -> Problem:
 
 
 def launch_fp8(problem: Problem, direction: int, buffers: tuple[Any, ...]) -> int:
-    descales = _descales(problem)
+    descales: tuple[Any, ...] = _descales(problem)
     if direction == launch.BACKWARD:
         out, statistics, d_out, *others = buffers
         if problem.d_out_format is None:
@@ -43,14 +46,6 @@ def launch_fp8(problem: Problem, direction: int, buffers: tuple[Any, ...]) -> in
     return launch.launch(
         problem._replace(q=q, k=k, v=v, needs_backward=False), direction, buffers, fp8
     )
-
-
-def _operands(problem: Problem) -> tuple[Any, ...]:
-    return problem.q8, problem.k8, problem.v8
-
-
-def _descales(problem: Problem) -> tuple[Any, ...]:
-    return problem.q_descale, problem.k_descale, problem.v_descale
 
 
 def _readable(operand: Tensor) -> Tensor:

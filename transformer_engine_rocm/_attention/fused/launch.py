@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._base.extension import native
 from ..._base.internals import current_stream
 from ..._base.views import tiled_size
-from ..needs import Takes
 from ..problem import AXES, Problem
 from ..record import report
 
@@ -17,18 +16,6 @@ FORWARD, BACKWARD = 0, 1
 _D_OUT = 2  # Its place among the backward's buffers.
 DIRECTIONS = ("forward", "backward")
 _NATIVE_DTYPES = {torch.float32: 4, torch.float16: 5, torch.bfloat16: 6}
-
-
-# What the binding hands on. The selector then asks each backend.
-_TAKES = Takes(
-    *("a bias or ALiBi", "sinks", "an arbitrary mask", "a padding mask", "lengths"),
-    *("a paged KV cache", "a causal mask", "a sliding window", "softcap", "dropout"),
-    *("returning the log-sum-exp", "returning the max logit", "deterministic mode", "FP8"),
-)
-
-
-def own_refusals(problem: Problem) -> list[str]:
-    return [f"it does not take {need}" for need in _TAKES.lacks(problem)]
 
 
 def call_context(
@@ -66,19 +53,12 @@ def first_residual_plane(problem: Problem) -> int:
 
 def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
     out, statistics = output_shapes(problem)
-    return problem.q.new_empty(*out), problem.q.new_empty(*statistics, dtype=torch.float32)
+    empty = problem.q.new_empty
+    return empty(*out), empty(*statistics, dtype=torch.float32)
 
 
 def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Buffers for q, k, v, bias and softmax_offset. Inputs that tile one buffer get one buffer."""
-    gradients = _packed_gradients(problem, wanted)
-    for n, is_wanted in enumerate(wanted):
-        if is_wanted and gradients[n] is None and (tensor := problem[n]) is not None:
-            gradients[n] = _like(tensor)
-    return gradients
-
-
-def _packed_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [None] * len(wanted)
     # If k and v tile a buffer, they cannot both start it. Asking only that is much cheaper.
     if problem.v.storage_offset() or problem.k.storage_offset():
@@ -88,6 +68,9 @@ def _packed_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor |
             if size is not None and all(member.stride(-1) == 1 for member in members):
                 gradients[first:3] = _same_views(members, size)
                 break
+    for n, is_wanted in enumerate(wanted):
+        if is_wanted and gradients[n] is None and (tensor := problem[n]) is not None:
+            gradients[n] = _like(tensor)
     return gradients
 
 
@@ -118,10 +101,6 @@ def launch(
     An FP8 call gives its `_Fp8` of `_native.pyi`. Raises `NoBackendError` if no fused backend takes
     the pass.
     """
-    if _TAKES.lacks(problem):
-        raise native.NoBackendError(
-            f"No fused backend can run this: {'; '.join(own_refusals(problem))}"
-        )
     out: Any = buffers[0]
     context: Any = call_context(out.dtype, out.get_device(), problem.deterministic) + fp8
     try:

@@ -12,15 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._base.internals import exists_only_in_dispatcher
-from ..._base.tracing import is_plain
-from ..problem import (
-    DIFFERENTIABLE_COUNT,
-    NATIVE_FAMILY,
-    TENSOR_COUNT,
-    Problem,
-    Result,
-    is_eager_call,
-)
+from ..._base.tracing import is_eager
+from ..problem import DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
 from . import launch, operators
 from .dropout import dropout_state, traced_dropout_state
 from .fp8_launch import launch_fp8
@@ -28,11 +21,11 @@ from .launch import BACKWARD, FORWARD, allocate_gradients, allocate_outputs
 
 _FIELD_COUNT = len(Problem._fields)
 _BIAS, _Q8 = Problem._fields.index("bias"), Problem._fields.index("q8")
-_FIXED_DTYPES = tuple(
-    (place, annotation.__metadata__[0])
-    for place, annotation in enumerate(typing.get_type_hints(Problem, include_extras=True).values())
-    if hasattr(annotation, "__metadata__")
-)
+# By place among the fields, the output and the statistics. None is the dtype of the call.
+_SAVED_DTYPES = dict.fromkeys([*range(_BIAS + 1), -2]) | {-1: torch.float32}
+for _place, _type in enumerate(typing.get_type_hints(Problem, include_extras=True).values()):
+    if hasattr(_type, "__metadata__"):
+        _SAVED_DTYPES[_place] = _type.__metadata__[0]
 
 
 def attend(problem: Problem, eager: bool) -> Result:
@@ -58,7 +51,7 @@ def attend(problem: Problem, eager: bool) -> Result:
 
 def run_pass(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]) -> int:
     """`launch.launch`, also on subclasses that show their data only to an operator."""
-    if is_eager_call(problem) and all(each is None or is_plain(each) for each in buffers):
+    if is_eager(*problem[:TENSOR_COUNT], *buffers):
         return _launch(problem, direction, buffers)
     problem = problem._replace(dropout_family=problem.dropout_family or NATIVE_FAMILY)
     with torch.no_grad():
@@ -102,13 +95,8 @@ def _differentiate(
     buffers = (out, statistics, d_out, d_statistics)
 
     # With create_graph, the operator records a node that refuses a second derivative.
-    if (
-        is_eager_call(problem)
-        and is_plain(out)
-        and _is_real(d_out)
-        and (d_statistics is None or _is_real(d_statistics))
-        and not torch.is_grad_enabled()
-    ):
+    is_real = is_eager(*tensors, *buffers) and not any(map(exists_only_in_dispatcher, buffers[2:]))
+    if is_real and not torch.is_grad_enabled():
         gradients = allocate_gradients(problem, wanted)
         _launch(problem, BACKWARD, (*buffers, *gradients))
     else:
@@ -121,20 +109,15 @@ def _differentiate(
 def check_saved(problem: Problem, out: Tensor, statistics: Tensor, d_out: Tensor) -> None:
     """`Module.to` and hooks can convert a saved tensor unseen, and kernels only get its address."""
     dtype, device = d_out.dtype, d_out.device
-    fields: Sequence[Any] = problem
-    saved = [(out, dtype), (statistics, torch.float32)]
-    saved += [(tensor, dtype) for tensor in fields[: _BIAS + 1] if tensor is not None]
-    saved += [(fields[place], own) for place, own in _FIXED_DTYPES if fields[place] is not None]
-    for tensor, dtype in saved:
-        if tensor.dtype != dtype or tensor.device != device:
+    saved: Sequence[Any] = (*problem, out, statistics)
+    for place, own in _SAVED_DTYPES.items():
+        tensor = saved[place]
+        if tensor is not None and (tensor.dtype != (own or dtype) or tensor.device != device):
             raise RuntimeError(
                 f"A tensor of shape {list(tensor.shape)} that attention saved for its backward is "
-                f"now {tensor.dtype} on {tensor.device}; expected the forward's {dtype} on {device}"
+                f"now {tensor.dtype} on {tensor.device}; "
+                f"expected the forward's {own or dtype} on {device}"
             )
-
-
-def _is_real(cotangent: Tensor) -> bool:
-    return is_plain(cotangent) and not exists_only_in_dispatcher(cotangent)
 
 
 def _softmax_cancels_bias(problem: Problem) -> bool:
@@ -172,13 +155,10 @@ _apply: Any = super(torch.autograd.Function, FusedAttention).apply
 
 
 def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:
-    outputs = _forward_shapes(*fields)
-    _launch(Problem(*fields), FORWARD, outputs)
+    problem = Problem(*fields)
+    outputs = allocate_outputs(problem)
+    _launch(problem, FORWARD, outputs)
     return outputs
-
-
-def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
-    return allocate_outputs(Problem(*fields))
 
 
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
@@ -209,7 +189,7 @@ _call_forward = operators.define(
     "attention_forward",
     f"({_FIELDS}) -> (Tensor, Tensor)",
     _forward_operator,
-    _forward_shapes,
+    lambda *fields: allocate_outputs(Problem(*fields)),
     _differentiate,
     _save,
 )

@@ -19,7 +19,7 @@ from ..problem import (
     is_too_wide_to_fuse,
 )
 from .formats import native_fp8
-from .launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes, own_refusals
+from .launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes
 from .operators import problem_schema
 
 _UNKNOWN_SIZE = 128  # Stands for one that depends on data.
@@ -35,19 +35,12 @@ class Placeholder(NamedTuple):
     def stride(self) -> tuple[int, ...]:
         return contiguous_strides(self.shape)
 
-    def is_neg(self) -> bool:
-        return False
-
     def data_ptr(self) -> int:
         return 1 << 12
 
 
-def placeholder(*shape: int) -> Any:
-    return Placeholder(shape)
-
-
 def ask_selector(
-    problem: Problem, dtype: torch.dtype, device: torch.device, fp8_dtype: torch.dtype | None = None
+    problem: Any, dtype: torch.dtype, device: torch.device, fp8_dtype: torch.dtype | None = None
 ) -> tuple[list[Verdict], list[Order]]:
     """The verdicts on the forward and, if one can follow, on the backward, and their orders.
 
@@ -55,7 +48,7 @@ def ask_selector(
     """
     fp8 = []
     if fp8_dtype is not None:
-        q, k, v = (placeholder(*tensor.shape) for tensor in (problem.q, problem.k, problem.v))
+        q, k, v = (Placeholder(tensor.shape) for tensor in (problem.q, problem.k, problem.v))
         in_fp8 = problem.needs_backward and problem.d_out_format is not None
         problem = problem._replace(q=q, k=k, v=v, q8=q, needs_backward=in_fp8)
         fp8.append(native_fp8(fp8_dtype, problem.d_out_format))
@@ -68,10 +61,10 @@ def ask_selector(
         ], []
 
     if problem.dropout > 0:
-        problem = problem._replace(rng_state=placeholder(2))
-    out, statistics = (placeholder(*shape) for shape in output_shapes(problem))
+        problem = problem._replace(rng_state=Placeholder((2,)))
+    out, statistics = (Placeholder(shape) for shape in output_shapes(problem))
     gradients = (
-        placeholder(*tensor.shape) if tensor is not None and tensor.requires_grad else None
+        Placeholder(tensor.shape) if tensor is not None and tensor.requires_grad else None
         for tensor in (problem.q, problem.k, problem.v, problem.bias, problem.softmax_offset)
     )
     buffers = (out, statistics, out, statistics if problem.wants_lse else None, *gradients)
@@ -97,7 +90,7 @@ def _refusals(problem: Problem, device: torch.device) -> tuple[str, ...]:
         return (f"it has no kernels for {device.type} tensors",)
     if is_too_wide_to_fuse(problem):
         return (f"it takes head sizes up to {MAX_FUSED_HEAD_DIM}",)
-    return tuple(own_refusals(problem))
+    return ()
 
 
 def fused_refusals(problem: Problem, fp8_dtype: torch.dtype | None = None) -> str:

@@ -24,7 +24,8 @@ _WHY_NOT = {"dropout": ", whose rate they round but do not rescale by"}
 def refusals(problem: Problem) -> list[str]:
     q = problem.q
     causal = problem.window_right == 0
-    padded = _is_padded(problem)
+    paddings = problem.padding_q, problem.padding_kv, problem.cu_seqlens_q
+    padded = any(each is not None for each in paddings)
     square = row_count(q, problem.q_format) == row_count(problem.k, problem.kv_format)
     # Right padding shared by both sides hides no key that the causal mask leaves visible.
     shares_lengths = problem.cu_seqlens_q is not None and (
@@ -55,12 +56,6 @@ def refusals(problem: Problem) -> list[str]:
     head_dims = operator.index(q.shape[-1]), operator.index(problem.v.shape[-1])
     reason = _ask_pytorch(q.device, q.dtype, *head_dims, problem.needs_backward)
     return [reason] if reason else []
-
-
-def _is_padded(problem: Problem) -> bool:
-    return not (
-        problem.padding_q is None and problem.padding_kv is None and problem.cu_seqlens_q is None
-    )
 
 
 @run_at_trace_time
@@ -145,7 +140,7 @@ def _with_strides(d_out: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    if is_eager(tensor, tensor, tensor) and tensor.stride(3) == 1:
+    if is_eager(tensor) and tensor.stride(3) == 1:
         steps = (tensor.storage_offset(), *tensor.stride()[:3])
         if all(step % _ALIGNMENT == 0 for step in steps) and 0 not in steps[1:]:
             return tensor

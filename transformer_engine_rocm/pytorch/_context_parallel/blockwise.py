@@ -24,12 +24,6 @@ def attend_blockwise(problem: Problem, exchange: Exchange) -> tuple[Tensor, Tens
     return result
 
 
-def head_maxima(row_max: Tensor) -> Tensor:
-    if row_max.numel() == 0:
-        return row_max.new_full((row_max.shape[1],), -math.inf)
-    return row_max.amax((0, 2))
-
-
 def block_problem(problem: Problem, kv: Tensor, block: Block) -> Problem:
     """The block as a call of its own, on views of the queries and of `kv`."""
     k, v = _split(_narrow(kv, problem, block.keys), problem)
@@ -99,7 +93,7 @@ class _Blockwise(torch.autograd.Function):
                 draws.append((state, run_pass(part, _attention.FORWARD, (out, statistics))))
                 softmax.add(block.queries, out, statistics)
                 if problem.wants_row_max:
-                    maxima = torch.maximum(maxima, head_maxima(statistics[2]))
+                    maxima = maxima.maximum(_attention.max_logit(statistics[2], maxima.dtype))
         out, statistics = softmax.finish()
         ctx.save_for_backward(*tensors, problem.mask, out, statistics)
         ctx.mark_non_differentiable(maxima)

@@ -5,20 +5,14 @@ from typing import Any
 import torch
 
 from ... import _attention
-from ..._attention import (
-    AXES,
-    Problem,
-    Result,
-    head_count,
-    row_count,
-)
+from ..._attention import AXES, Problem, Result, head_count, row_count
 from ..._base.internals import disable_dynamo
 from ..._base.views import split_packed
 from ..distributed._agreement import require_agreement, sharing_errors
 from ..distributed._collectives import Group, all_gather, all_reduce
 from ..distributed._groups import ContextGroups
 from ..distributed._split import rows_of_all_ranks
-from .blockwise import attend_blockwise, block_problem, head_maxima
+from .blockwise import attend_blockwise, block_problem
 from .exchange import Exchange, Gather, Ring
 from .heads import share_of_slopes
 from .layout import Layout, packed_offsets, read_layout, resized
@@ -56,17 +50,17 @@ def attend(problem: Problem, context: ContextGroups, comm_type: str) -> Result:
 
     if head_group is not None:
         of_queries, of_keys = _trades(problem, head_group, context.size // head_group.size())
-        kv = of_keys.for_tokens(torch.cat([problem.k, problem.v], -1))
+        kv = of_keys.move(torch.cat([problem.k, problem.v], -1), gets_tokens=True)
         k, v = split_packed(kv, (problem.k.shape[-1], problem.v.shape[-1]), -1)
-        inner = inner._replace(q=of_queries.for_tokens(problem.q), k=k, v=v)
+        inner = inner._replace(q=of_queries.move(problem.q, gets_tokens=True), k=k, v=v)
     if exchange is None:
         out, _, row_max = _attention.attend(inner)
-        maxima = None if row_max is None else head_maxima(row_max)
+        maxima = None if row_max is None else _attention.max_logit(row_max, row_max.dtype)
     else:
         out, maxima = attend_blockwise(inner, exchange)
         maxima = all_reduce(maxima, exchange.group, maximum=True) if problem.wants_row_max else None
     if head_group is not None:
-        out = of_queries.for_heads(out)
+        out = of_queries.move(out, gets_tokens=False)
         maxima = None if maxima is None else all_gather(maxima, head_group)
     return out.flatten(-2), None, None if maxima is None else maxima[None, :, None]
 

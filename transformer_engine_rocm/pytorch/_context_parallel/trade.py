@@ -15,12 +15,8 @@ class Trade(NamedTuple):
     row_axis: int
     rows_by_rank: Tensor
 
-    def for_tokens(self, tensor: Tensor) -> Tensor:
-        result: Tensor = _Trade.apply(tensor, self, True)  # type: ignore[no-untyped-call]
-        return result
-
-    def for_heads(self, tensor: Tensor) -> Tensor:
-        result: Tensor = _Trade.apply(tensor, self, False)  # type: ignore[no-untyped-call]
+    def move(self, tensor: Tensor, gets_tokens: bool) -> Tensor:
+        result: Tensor = _Trade.apply(tensor, self, gets_tokens)  # type: ignore[no-untyped-call]
         return result
 
 
@@ -39,5 +35,4 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        undo = ctx.trade.for_heads if ctx.gets_tokens else ctx.trade.for_tokens
-        return undo(gradient), None, None
+        return ctx.trade.move(gradient, not ctx.gets_tokens), None, None

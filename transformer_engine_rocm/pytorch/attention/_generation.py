@@ -62,12 +62,7 @@ def describe_step(cache: object, layer_number: int, *arguments: Any, **options: 
 
 
 def _describe_step(
-    inference_params: object,
-    layer_number: int,
-    q: Tensor,
-    new_k: Tensor,
-    new_v: Tensor,
-    **options: Any,
+    inference_params: object, layer_number: int, q: Tensor, *new: Tensor, **options: Any
 ) -> Problem:
     q_format = options["q_format"]
     cache = _checked(inference_params, "query_layer", q, q_format)
@@ -124,7 +119,7 @@ def attend_step(
             )
         cache._check_new(("key_layer", "value_layer"), new_k, new_v, problem.q.shape[:-2])
         with torch.no_grad():
-            cache._store(layer, module, new_k, new_v, problem.q_format, problem.max_seqlen_q)
+            cache._store(layer, module, (new_k, new_v), problem.q_format, problem.max_seqlen_q)
             out, lse, row_max = attend(problem)
     except BaseException:
         if not is_repeat:

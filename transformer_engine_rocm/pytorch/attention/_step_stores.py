@@ -123,8 +123,8 @@ def handle_of(cache: object) -> Tensor:
     return torch.tensor([id(cache)], device="cpu")
 
 
-def _store_step(*arguments: Any) -> None:
-    _caches[int(arguments[-1])]._store_compiled(*arguments[:-1])
+def _store_step(layer: int, k: Tensor, v: Tensor, new_k: Tensor, new_v: Tensor, *rest: Any) -> None:
+    _caches[int(rest[-1])]._store_compiled(layer, (k, v), (new_k, new_v), *rest[:-1])
 
 
 # An operator, so that a compiled graph checks and notes its stores every time that it runs.

@@ -27,6 +27,7 @@ __all__ = ["InferenceParams"]
 _FORMATS = ("bshd", "sbhd", "thd")
 # Enough of a step's tokens to tell it from another.
 _SAMPLED_TOKENS = 16
+_Pair = tuple[Tensor, Tensor]  # Keys and values
 
 
 class CacheView(NamedTuple):
@@ -211,7 +212,7 @@ class InferenceParams:
         self._check_new(("new_k", "new_v"), new_k, new_v, new_k.shape[:-2])
         k_cache, v_cache = self._cache(layer_number)
         with torch.no_grad():
-            self._store(layer_number, None, new_k, new_v, qkv_format, None)
+            self._store(layer_number, None, (new_k, new_v), qkv_format, None)
         formats = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
         lengths = self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length
         return k_cache, v_cache, *lengths, formats
@@ -268,49 +269,27 @@ class InferenceParams:
         return k[:-1].view(shape), v[:-1].view(shape)
 
     def _store(
-        self,
-        layer: int,
-        module: object,
-        new_k: Tensor,
-        new_v: Tensor,
-        qkv_format: str,
-        max_seqlen_q: int | None,
+        self, layer: int, module: object, new: _Pair, qkv_format: str, max_seqlen_q: int | None
     ) -> None:
-        k, v = self._rows[layer]
         if torch.compiler.is_compiling():
             torch.ops.transformer_engine_rocm.store_step(
-                layer, k, v, new_k, new_v, qkv_format, max_seqlen_q, self._handle
+                layer, *self._rows[layer], *new, qkv_format, max_seqlen_q, self._handle
             )
         else:
-            store = Store(NO_MODULE if module is None else id(module), new_k.shape, False)
-            self._write(layer, store, k, v, new_k, new_v, qkv_format)
+            store = Store(NO_MODULE if module is None else id(module), new[0].shape, False)
+            self._write(layer, store, self._rows[layer], new, qkv_format)
 
     def _store_compiled(
-        self,
-        layer: int,
-        k: Tensor,
-        v: Tensor,
-        new_k: Tensor,
-        new_v: Tensor,
-        qkv_format: str,
-        max_seqlen_q: int | None,
+        self, layer: int, cache: _Pair, new: _Pair, qkv_format: str, max_seqlen_q: int | None
     ) -> None:
         """Runs in a compiled graph, and makes the checks that depend on the step."""
-        self._check_tokens("key_layer", new_k, qkv_format, (self.dtype,))
+        self._check_tokens("key_layer", new[0], qkv_format, (self.dtype,))
         if max_seqlen_q is not None:
             check_integer("max_seqlen_q", max_seqlen_q, self._tokens.longest)
-        self._write(layer, Store(NO_MODULE, new_k.shape, True), k, v, new_k, new_v, qkv_format)
+        self._write(layer, Store(NO_MODULE, new[0].shape, True), cache, new, qkv_format)
 
-    def _write(
-        self,
-        layer: int,
-        store: Store,
-        k: Tensor,
-        v: Tensor,
-        new_k: Tensor,
-        new_v: Tensor,
-        qkv_format: str,
-    ) -> None:
+    def _write(self, layer: int, store: Store, cache: _Pair, new: _Pair, qkv_format: str) -> None:
+        (k, v), (new_k, new_v) = cache, new
         stores, captured = self._stores, is_captured(k)
         rows = self._tokens.find(self._layout, new_k, qkv_format)[0]
         if captured:
