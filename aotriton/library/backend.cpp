@@ -155,15 +155,7 @@ class LibraryBackend final : public Backend {
   NVTEAttnDropoutFamily dropout_family() const override { return NVTE_ATTN_DROPOUT_LIBAOTRITON; }
 
   void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {
-    const Problem& problem = call.problem;
-    const int64_t queries = pair_extent(problem.queries);
-    // It keeps the signed draws above this, which it computes in fp32.
-    const auto threshold = static_cast<int64_t>((problem.dropout - 0.5f) * 0x1p32f);
-    amd::Steps steps(problem.device_index, nullptr);
-    steps.add_fixup("libaotriton_dropout_mask", {queries, problem.heads, problem.batch},
-                    amd::Arguments().add(keep, problem.rng_state, queries,
-                                         pair_extent(problem.keys), threshold));
-    steps.run(stream);
+    amd::write_dropout_mask(call.problem, dropout_family(), keep, stream);
   }
 };
 

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "amd/fixups.h"
+#include "amd/centring.h"
+#include "amd/redo.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::libaotriton {
@@ -112,8 +113,10 @@ class Translator {
         assembly_order_(order_fit_for_assembly(call, library, operands_)) {
     parameters_.q = tokens(operands_.q);
     parameters_.k = tokens(operands_.k);
-    parameters_.v = tokens(operands_.v);
-    parameters_.out = tokens(operands_.out);
+    View v = operands_.v, out = operands_.out;
+    centres_ = amd::centre_values(fixups_, v, call.pass == NVTE_ATTN_BACKWARD ? &out : nullptr);
+    parameters_.v = tokens(v);
+    parameters_.out = tokens(out);
     if (has_dense_bias(problem_)) parameters_.bias = tensor_of(amd::view_of("bias", problem_.bias));
     parameters_.dtype = problem_.dtype == kNVTEFloat16 ? kFloat16 : kBFloat16;
     parameters_.scale = problem_.scale;
@@ -135,7 +138,8 @@ class Translator {
       parameters_.tile_counter = static_cast<int32_t*>(counter.data);
     }
     add_call(library_.plugin().forward);
-    fixups_.finish_forward(operands_.out, lse);
+    fixups_.finish_forward(operands_.out, lse, {}, centres_);
+    amd::redo_forward(fixups_, operands_, NVTE_ATTN_DROPOUT_LIBAOTRITON);
   }
 
   void add_backward() {
@@ -160,6 +164,7 @@ class Translator {
     fixups_.finish_query_gradient(operands_.d_q, operands_.d_q);
     fixups_.finish_key_gradient(operands_.d_k, operands_.d_k);
     fixups_.finish_key_gradient(operands_.d_v, operands_.d_v);
+    amd::redo_backward(fixups_, operands_, delta, NVTE_ATTN_DROPOUT_LIBAOTRITON);
   }
 
  private:
@@ -201,6 +206,7 @@ class Translator {
   const Operands operands_;
   const Fixups fixups_;
   const std::optional<Order> assembly_order_;
+  amd::Survey centres_;
   Parameters parameters_{};
 };
 

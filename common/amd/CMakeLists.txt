@@ -1,4 +1,5 @@
-target_sources(transformer_engine_rocm PRIVATE centring.cpp fixups.cpp limits.cpp steps.cpp)
+target_sources(transformer_engine_rocm PRIVATE
+  centring.cpp dropout.cpp fixups.cpp limits.cpp redo.cpp steps.cpp)
 
 set(architectures ${NVTE_GPU_ARCHS})
 if(USE_FUSED_ATTN_AOTRITON)
@@ -12,13 +13,13 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 file(GLOB image_sources CONFIGURE_DEPENDS images/*.py
-  ${PROJECT_SOURCE_DIR}/build_tools/*.py)
+  ${PROJECT_SOURCE_DIR}/build_tools/*.py ${PROJECT_SOURCE_DIR}/aotriton/kernels/*.py)
 set(images ${CMAKE_CURRENT_BINARY_DIR}/fixup.images)
 foreach(architecture IN LISTS architectures)
   add_custom_command(
     OUTPUT ${images}/${architecture}/index.txt
     COMMAND ${Python_EXECUTABLE} -m common.amd.images --arch ${architecture} --output ${images}
-    DEPENDS ${image_sources} ${PROJECT_SOURCE_DIR}/aotriton/kernels/residual.py
+    DEPENDS ${image_sources}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     COMMENT "Compiling the ${architecture} fix-up kernels"
     VERBATIM)

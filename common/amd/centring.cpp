@@ -12,7 +12,6 @@ namespace {
 
 // As in images/centring.py.
 constexpr int64_t kPanelChannels = 64, kRecordBytes = (2 * kPanelChannels + 4) * sizeof(float);
-// A long sequence's keys are surveyed in parts, to occupy the GPU.
 constexpr int64_t kKeysPerPart = 512, kMostParts = 32;
 
 // AITER's and libaotriton's write none. The flags have no say, since they may have changed.
@@ -32,14 +31,47 @@ bool needs_centring(const Call& call) {
     return false;
   }
   // Under a softcap or beside a sink, for example, moving the keys would change the results.
-  constexpr Needs kUnaffected = kNeedLengths | kNeedWindow | kNeedPostScaleBias | kNeedAlibi |
-                                kNeedDropout | kNeedLseGradient | kNeedDeterminism;
+  constexpr Needs kUnaffected = kNeedLengths | kNeedPaddingMask | kNeedWindow | kNeedPostScaleBias |
+                                kNeedAlibi | kNeedDropout | kNeedLseGradient | kNeedDeterminism;
   if (needs_of(problem) & ~kUnaffected) return false;
   Reasons reasons;
   check_shared_features(problem, reasons);
   const Operands operands(problem);
   return reasons.empty() && is_readable(operands.q) && is_readable(operands.k) &&
          is_readable(operands.d_q);
+}
+
+Survey find_centres(const Fixups& fixups, const View& source, bool of_keys) {
+  const Problem& problem = fixups.problem();
+  Steps& steps = fixups.steps();
+  const int64_t panels = ceil_div(source.channels, kPanelChannels);
+  const int64_t parts = parts_for(problem, source, kKeysPerPart, kMostParts);
+  const Survey survey{steps.allocate(problem.batch * source.heads * panels * parts * kRecordBytes),
+                      source.heads, panels, parts};
+  const Arguments keys = fixups.side_arguments(Fixups::Side::kKeys);
+  const std::string dtype = dtype_name(problem.dtype);
+  steps.add_fixup("survey_rows_" + dtype, {panels * parts, source.heads, problem.batch},
+                  Arguments()
+                      .add(keys, fixups.side_arguments(Fixups::Side::kQueries))
+                      .add(by_sequence(source), source.channels, of_keys ? problem.lse : Rows{})
+                      .add(problem.lse_residual, problem.heads / source.heads, survey.arguments()));
+  steps.add_fixup("choose_centres_" + dtype, {panels, source.heads, problem.batch},
+                  Arguments().add(keys, of_keys ? Rows{} : by_sequence(source), source.channels,
+                                  survey.arguments()));
+  return survey;
+}
+
+View centred_copy(const Fixups& fixups, Fixups::Side side, const View& source, const Survey& survey,
+                  const Rows& residual = {}) {
+  // Some of AITER's images need their operands in the same order.
+  const bool is_by_head = source.is_laid_out(Order::kBhsd) && !has_lengths(fixups.problem());
+  const View copy =
+      fixups.steps().allocate(source.name, source, is_by_head ? Order::kBhsd : Order::kBshd);
+  fixups.steps().add_fixup(
+      std::string("shift_rows_") + dtype_name(fixups.problem().dtype), row_grid(source),
+      fixups.side_arguments(side).add(copy, source, residual, source.channels,
+                                      source.heads / survey.kv_heads, survey.arguments()));
+  return copy;
 }
 
 struct Centring {
@@ -50,30 +82,16 @@ struct Centring {
 Centring make_centring(const Problem& problem, void* workspace) {
   Steps steps(problem.device_index, workspace), after(problem.device_index, nullptr);
   const Operands operands(problem);
-  const View &q = operands.q, &k = operands.k;
+  const View& q = operands.q;
   const Fixups fixups(problem, steps);
-  const Arguments queries = fixups.side_arguments(Fixups::Side::kQueries);
-  const Arguments keys = fixups.side_arguments(Fixups::Side::kKeys);
-  const int64_t panels = ceil_div(k.channels, kPanelChannels), group = q.heads / k.heads;
-  const int64_t parts =
-      std::clamp<int64_t>(k.batch * k.rows / problem.batch / kKeysPerPart, 1, kMostParts);
-  void* const records = steps.allocate(problem.batch * k.heads * panels * parts * kRecordBytes);
-  const Arguments survey = Arguments().add(records, k.heads, panels, parts);
-  // Some of AITER's images need k and v in the same order.
-  View new_k = steps.allocate(k.name, k, k.is_laid_out(Order::kBhsd) ? Order::kBhsd : Order::kBshd);
-  View new_lse = fixups.allocate_for_queries("lse", 1);
-  if (problem.keys.packed) new_k.batch_stride = 0;
-  if (problem.queries.packed) new_lse.batch_stride = 0;
+  const Survey centres = find_centres(fixups, operands.k, /*of_keys=*/true);
+  const View new_k = centred_copy(fixups, Fixups::Side::kKeys, operands.k, centres);
+  const View new_lse = fixups.allocate_for_queries("lse", 1);
 
+  const Arguments queries = fixups.side_arguments(Fixups::Side::kQueries);
+  const Arguments survey = centres.arguments();
+  const int64_t group = problem.heads / problem.kv_heads;
   const std::string dtype = dtype_name(problem.dtype);
-  const float epsilon = problem.dtype == kNVTEBFloat16 ? 0x1p-7f : 0x1p-10f;
-  steps.add_fixup("survey_keys_" + dtype, {panels * parts, k.heads, problem.batch},
-                  Arguments().add(keys, queries, k, k.channels, problem.lse, problem.lse_residual,
-                                  group, survey));
-  steps.add_fixup("choose_centres", {panels, k.heads, problem.batch},
-                  Arguments().add(survey, epsilon));
-  steps.add_fixup("shift_keys_" + dtype, row_grid(k),
-                  Arguments().add(keys, new_k, k, k.channels, survey));
   steps.add_fixup(
       "shift_lse_" + dtype, row_grid(q),
       Arguments().add(queries, new_lse, problem.lse, q, q.channels, group, problem.scale, survey));
@@ -84,8 +102,8 @@ Centring make_centring(const Problem& problem, void* workspace) {
   }
 
   Centring centring{problem, std::move(steps), std::move(after)};
-  centring.problem.k = new_k;
-  centring.problem.lse = new_lse;
+  centring.problem.k = by_sequence(new_k);
+  centring.problem.lse = by_sequence(new_lse);
   return centring;
 }
 
@@ -100,6 +118,17 @@ std::optional<Centring> centring_for(const Call& call, void* workspace) {
 }
 
 }  // namespace
+
+Survey centre_values(const Fixups& fixups, View& v, View* out) {
+  const Problem& problem = fixups.problem();
+  if (problem.dropout > 0) return {};
+  const Survey survey = find_centres(fixups, v, /*of_keys=*/false);
+  v = centred_copy(fixups, Fixups::Side::kKeys, v, survey);
+  if (out != nullptr) {
+    *out = centred_copy(fixups, Fixups::Side::kQueries, *out, survey, residual_of(problem, *out));
+  }
+  return survey;
+}
 
 Plan WithCentredKeys::plan(const Call& call) const {
   const std::optional<Centring> centring = centring_for(call, nullptr);

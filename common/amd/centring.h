@@ -1,17 +1,24 @@
-// Keeps dQ accurate after a forward that writes no output residual.
+// Keeps dQ accurate around a forward that writes no output residual.
 //
 // The rounding of out puts an error into each row's out . d_out, and dQ gets that error times the
-// row's average key. Where the keys and the values each share a large part, that is as large as dQ.
-// Taking one vector from all keys of a sequence changes no weight, only the log-sum-exp, so the
-// backward is given keys without their mean. That holds only if these are all of a row's keys,
-// which under context parallelism they are not; seal_of in images/rows.py tells.
+// row's average key. Where the values share a large part, that can be as large as dQ.
+//
+// So the forward is given values without their mean. Its output is then small, and adding the mean
+// back yields a residual. For values that have no such centre, the backward is given keys without
+// their mean, which changes no weight, only the log-sum-exp. That holds only if these are all of a
+// row's keys, which under context parallelism they are not; seal_of in images/rows.py tells.
 #pragma once
 
+#include "amd/fixups.h"
 #include "core/backend.h"
 
 namespace te_rocm::amd {
 
-// The same backend, with that done before each backward that may need it.
+// Replaces v by a centred copy, unless dropout keeps a row's weights from adding up to one. For a
+// backward that reads no residual, out can be replaced too.
+Survey centre_values(const Fixups& fixups, View& v, View* out = nullptr);
+
+// The same backend, with the keys centred before each backward that may need it.
 class WithCentredKeys final : public Backend {
  public:
   explicit WithCentredKeys(const Backend& inner) : inner_(inner) {}

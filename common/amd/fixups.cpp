@@ -17,10 +17,16 @@ std::pair<int64_t, int64_t> reach(const Problem& problem, bool of_queries) {
 
 }  // namespace
 
-View contiguous_copy(const View& source, Order order, Steps& steps) {
-  const View copy = steps.allocate(source.name, source, order);
-  steps.add_fixup("copy_rows", row_grid(copy),
-                  Arguments().add(copy, source, copy.rows, copy.channels));
+void copy_rows(const View& target, const View& source, Steps& steps) {
+  steps.add_fixup("copy_rows", row_grid(target),
+                  Arguments().add(target, source, target.rows, source.channels, target.channels));
+}
+
+View contiguous_copy(const View& source, Order order, Steps& steps, int64_t channels) {
+  Shape shape = source;
+  shape.channels = std::max(shape.channels, channels);
+  const View copy = steps.allocate(source.name, shape, order);
+  copy_rows(copy, source, steps);
   return copy;
 }
 
@@ -29,16 +35,21 @@ Fixups::Fixups(const Problem& problem, Steps& steps, Packing packing)
   if (!has_lengths(problem)) return;
   Arguments arguments;
   const auto describe = [&](const Sequences& side) {
-    const auto table = [&] {
-      return static_cast<int32_t*>(steps.allocate((problem.batch + 1) * sizeof(int32_t)));
+    const auto table = [&](int64_t entries) {
+      return static_cast<int32_t*>(steps.allocate(entries * sizeof(int32_t)));
     };
-    const Offsets offsets{table(), table()};
-    arguments.add(packed_starts(side), side.cu_seqlens, side.rows, side.max_length, offsets.starts,
-                  offsets.ends);
+    const Offsets offsets{table(problem.batch + 1), table(problem.batch + 1),
+                          has_padding_mask(problem) ? table(3 * problem.batch) : nullptr};
+    arguments.add(packed_starts(side), side.cu_seqlens, offsets.measures, side.rows,
+                  side.max_length, offsets.starts, offsets.ends);
     return offsets;
   };
   queries = describe(problem.queries);
   keys = describe(problem.keys);
+  if (has_padding_mask(problem)) {
+    steps.add_fixup("measure_masks", {1, 1, problem.batch},
+                    Arguments().add(arguments, mask_arguments()));
+  }
   steps.add_fixup("mend_offsets", {1, 1, 1},
                   arguments.add(problem.batch, packing == Packing::kByRowToLastStart));
 }
@@ -49,10 +60,26 @@ Arguments Fixups::side_arguments(Side side) const {
   const Sequences& other = of_queries ? problem_.keys : problem_.queries;
   const Offsets& offsets = of_queries ? queries : keys;
   const auto [before, after] = reach(problem_, of_queries);
-  return Arguments().add(own.packed ? offsets.starts : nullptr, offsets.ends,
+  return Arguments().add(own.packed ? offsets.starts : nullptr, offsets.measures, offsets.ends,
                          (of_queries ? keys : queries).ends, problem_.batch, own.rows, other.rows,
                          before, after, problem_.bottom_right,
                          packing_ == Packing::kByPosition ? problem_.heads * own.max_length : 0);
+}
+
+Arguments Fixups::mask_arguments() const {
+  return Arguments()
+      .add(problem_.queries.padding_mask, problem_.queries.padding_mask_batch_stride)
+      .add(problem_.keys.padding_mask, problem_.keys.padding_mask_batch_stride);
+}
+
+Arguments Fixups::result_arguments(const View& out) const {
+  return Arguments().add(by_sequence(out), by_sequence(residual_of(problem_, out)), problem_.lse,
+                         problem_.lse_residual, out.channels);
+}
+
+Arguments Fixups::sink_arguments() const {
+  const bool is_learnt = problem_.softmax_type == NVTE_LEARNABLE_SOFTMAX;
+  return Arguments().add(is_learnt ? problem_.softmax_offset : nullptr, fixed_sink(problem_));
 }
 
 bool Fixups::every_row_meets_another(Side side) const {
@@ -86,16 +113,17 @@ void Fixups::zero(const View& contiguous, int64_t copies) const {
 
 const float* Fixups::default_slopes() const {
   const auto* slopes = static_cast<float*>(steps_.allocate(problem_.heads * sizeof(float)));
-  steps_.add_fixup("default_slopes", {problem_.heads, 1, 1},
-                   Arguments().add(slopes, std::bit_floor<uint64_t>(problem_.heads)));
+  steps_.add_fixup("default_slopes", {problem_.heads, 1, 1}, Arguments().add(slopes));
   return slopes;
 }
 
-void Fixups::finish_forward(const View& out, const View& raw_lse, bool has_residual) const {
-  steps_.add_fixup("finish_rows", row_grid(out),
+void Fixups::finish_forward(const View& out, const View& raw_lse, const Rows& raw_residual,
+                            const Survey& values) const {
+  steps_.add_fixup(std::string("finish_rows_") + dtype_name(problem_.dtype), row_grid(out),
                    side_arguments(Side::kQueries)
-                       .add(out, out.channels, raw_lse, problem_.lse, problem_.lse_residual)
-                       .add(problem_.out_residual, has_dense_bias(problem_), has_residual));
+                       .add(result_arguments(out), raw_lse, raw_residual, has_dense_bias(problem_))
+                       .add(sink_arguments(), problem_.heads / problem_.kv_heads)
+                       .add(values.arguments()));
 }
 
 Statistics Fixups::prepare_backward(const Operands& operands, bool computes_delta) const {
@@ -104,8 +132,7 @@ Statistics Fixups::prepare_backward(const Operands& operands, bool computes_delt
   steps_.add_fixup(
       std::string("prepare_backward_") + dtype_name(problem_.dtype), row_grid(out),
       side_arguments(Side::kQueries)
-          .add(out, operands.d_out, out.channels, problem_.lse, problem_.d_lse)
-          .add(problem_.out_residual, statistics.lse,
+          .add(result_arguments(out), operands.d_out, problem_.d_lse, statistics.lse,
                computes_delta ? Rows(statistics.delta) : Rows{}, kept_draws(problem_)));
   return statistics;
 }

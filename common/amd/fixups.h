@@ -1,26 +1,33 @@
 // Adds our small kernels of images/ before and after one of AMD's.
 #pragma once
 
+#include "amd/dropout.h"
 #include "amd/steps.h"
 
 namespace te_rocm::amd {
 
+inline bool has_padding_mask(const Problem& problem) {
+  return problem.queries.padding_mask != nullptr || problem.keys.padding_mask != nullptr;
+}
+
 // Whether some rows may be other than tokens, which only the device can then tell.
 inline bool has_lengths(const Problem& problem) {
-  return problem.queries.cu_seqlens != nullptr || problem.keys.cu_seqlens != nullptr;
+  return problem.queries.cu_seqlens || problem.keys.cu_seqlens || has_padding_mask(problem);
 }
 
-// Composable Kernel's dropout keeps a pair for some of the values of a random byte.
-inline constexpr int kDraws = 256;
-
-inline int kept_draws(const Problem& problem) {
-  return kDraws - static_cast<int>(std::lround(double{problem.dropout} * kDraws));
-}
-
-// Offsets that are safe to trust. Both are null unless the problem has_lengths. A dense side starts
-// a sequence every `rows` rows.
+// Offsets that are safe to trust, which are null unless the problem has_lengths. A dense side's
+// starts count the rows of all entries before.
 struct Offsets {
   int32_t *starts = nullptr, *ends = nullptr;
+  int32_t* measures = nullptr;  // Of a padding mask. They begin with each entry's first token.
+};
+
+// The centres of a side's keys or values, as in images/centring.py.
+struct Survey {
+  void* records = nullptr;
+  int64_t kv_heads = 0, panels = 0, parts = 0;
+
+  Arguments arguments() const { return Arguments().add(records, kv_heads, panels, parts); }
 };
 
 // A row's log-sum-exp and its sum of out * d_out, as a backward kernel reads them.
@@ -31,8 +38,15 @@ struct Statistics {
 // As in images/rows.py.
 inline Grid row_grid(const View& view) { return {ceil_div(view.rows, 32), view.heads, view.batch}; }
 
-// A copy in the workspace.
-View contiguous_copy(const View& source, Order order, Steps& steps);
+// How many programs share a sequence of the mean length, so that a long one occupies the GPU.
+inline int64_t parts_for(const Problem& problem, const View& view, int64_t rows, int64_t most) {
+  return std::clamp<int64_t>(view.batch * view.rows / problem.batch / rows, 1, most);
+}
+
+// Channels beyond the source's become zeros.
+void copy_rows(const View& target, const View& source, Steps& steps);
+// A copy in the workspace, with at least that many channels.
+View contiguous_copy(const View& source, Order order, Steps& steps, int64_t channels = 0);
 
 // Where a kernel keeps a packed batch's values for each query, such as the log-sum-exp.
 enum class Packing {
@@ -55,8 +69,9 @@ class Fixups {
   void zero(const View& contiguous, int64_t copies = 1) const;
   const float* default_slopes() const;
 
-  // Unless the kernel has written the output's residual, that becomes zeros.
-  void finish_forward(const View& out, const View& raw_lse, bool has_residual = false) const;
+  // With the residual that the kernel has written, if any, and the centres taken from its values.
+  void finish_forward(const View& out, const View& raw_lse, const Rows& raw_residual,
+                      const Survey& values) const;
 
   // For a kernel that computes delta itself, pass false: that is then only allocated.
   Statistics prepare_backward(const Operands& operands, bool computes_delta = true) const;
@@ -66,7 +81,12 @@ class Fixups {
   void finish_query_gradient(const View& target, const View& source, int64_t copies = 1) const;
   void finish_key_gradient(const View& target, const View& per_head) const;
 
+  const Problem& problem() const { return problem_; }
+  Steps& steps() const { return steps_; }
   Arguments side_arguments(Side side) const;
+  Arguments mask_arguments() const;
+  Arguments result_arguments(const View& out) const;
+  Arguments sink_arguments() const;
 
   Offsets queries, keys;
 

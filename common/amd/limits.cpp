@@ -22,6 +22,15 @@ void check_shared_features(const Problem& problem, Reasons& reasons) {
   reasons.refuse_if(problem.head_dim_qk % 8 != 0 || problem.head_dim_v % 8 != 0,
                     "needs head sizes that are multiples of 8");
   reasons.refuse_if(!(problem.scale >= 1e-20f), "needs a positive scale");
+  if (has_padding_mask(problem)) {
+    reasons.refuse_if(problem.queries.cu_seqlens || problem.keys.cu_seqlens,
+                      "takes a padding mask or cu_seqlens, but not both");
+    reasons.refuse_if(has_dense_bias(problem),
+                      "with a bias takes padding as cu_seqlens, not as a mask");
+  }
+  // A row that sees no key would add to the sinks' gradient, and these kernels skip such rows.
+  reasons.refuse_if(problem.d_softmax_offset && problem.d_lse.data,
+                    "takes no gradient of the log-sum-exp beside learnable sinks");
 }
 
 void check_shared_dropout(const Problem& problem, Reasons& reasons) {

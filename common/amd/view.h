@@ -44,6 +44,12 @@ struct View : Rows, Shape {
   }
 };
 
+// For a kernel that steps through the batch by sequence, of which a packed side's one entry has
+// many.
+inline Rows by_sequence(const View& view) {
+  return {view.data, view.batch == 1 ? 0 : view.batch_stride, view.head_stride, view.row_stride};
+}
+
 // A view's strides in bytes.
 struct Bytes {
   explicit Bytes(const View& view)

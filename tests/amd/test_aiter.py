@@ -28,7 +28,9 @@ READS_K_IN_PLACE = CAUSAL.but(queries=40, gradients=("k", "v"))
 @pytest.mark.parametrize("case", SHARED_CASES, ids=repr)
 def test_both_passes(emulated_gpu, case):
     forward, backward = served(case)
-    assert forward.startswith("aiter_fwd") and backward.startswith("aiter_bwd")
+    may_lack_keys = "bottom_right" in case.mask_type and (case.keys or 0) < case.queries
+    assert forward.startswith("ck_" if may_lack_keys and emulated_gpu == "gfx942" else "aiter_fwd")
+    assert backward.startswith("aiter_bwd")
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,7 @@ def image_cases(dtype, head_dims):
         *(ragged.but(mask_type=each) for each in ("no_mask", "causal", "causal_bottom_right")),
         ragged.but(window=(70, 9), queries=272),
         packed,
+        PACKED,
         *(packed.but(mask_type=f"padding_causal{each}") for each in ("", "_bottom_right")),
     ]
     return [case.but(dtype=dtype, head_dim=head_dims[0], head_dim_v=head_dims[1]) for case in cases]

@@ -69,6 +69,7 @@ def test_both_passes(emulated_gpu, case):
         (ALIBI.but(keys=60), "alibi"),
         (CROSS_PACKED.but(head_dim=64, bias_type="alibi", window=(30, 4)), "alibi"),
         (DROPOUT, "dropout"),
+        (PADDED.but(dropout=0.1, padding="left", softmax_type="learnable"), "dropout"),
         (DROPOUT.but(dropout=0.5, mask_type="no_mask", keys=300, lse=True), "dropout"),
         (DROPOUT.but(heads=4, kv_heads=2, window=(33, 0), queries=300), "dropout"),
         (DROPOUT.but(d_out_layout="unaligned", deterministic=True), "dropout"),

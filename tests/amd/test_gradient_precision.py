@@ -1,6 +1,7 @@
 """Gradients after AMD's forwards, on inputs where the rounding of the output matters."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,14 @@ from vendor_harness import (
 )
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm._attention import (
+    BACKWARD,
+    FORWARD,
+    Problem,
+    allocate_outputs,
+    run_pass,
+)
+from transformer_engine_rocm.pytorch._context_parallel.merge import RunningSoftmax
 from transformer_engine_rocm.pytorch.cpp_extensions.fused_attn import fused_attn_bwd, fused_attn_fwd
 
 LONG = PLAIN.but(batch=1, queries=400)
@@ -66,6 +75,50 @@ def test_composable_kernel_writes_the_residual(emulated_gpu, case):
     assert_precise(with_shared_parts(case), "ck-v2", "ck-v2")
 
 
+@pytest.mark.parametrize(("keys", "shared_part"), [(8192, 10), (32768, 10), (32768, 2)])
+@on_gfx942
+def test_values_alone_that_share_a_part(emulated_gpu, keys, shared_part):
+    inputs = make_inputs(PLAIN.but(batch=1, heads=1, queries=32, keys=keys), "cpu")
+    inputs.tensors["v"].detach().add_(shared_part * torch.randn(128))
+    assert_precise(inputs, "ck-v3", "ck-v3")
+
+
+def test_shared_parts_in_blocks_of_keys(emulated_gpu):
+    """As under context parallelism, where the keys cannot be centred."""
+    inputs = with_shared_parts(LONG.but(queries=64, keys=512))
+    q, k, v = (tensor.detach() for tensor in inputs.tensors.values())
+    whole = Problem(
+        q, k, v, q_format="bshd", kv_format="bshd", scale=128**-0.5, needs_backward=True
+    )
+    blocks = [whole._replace(k=k[:, n : n + 256], v=v[:, n : n + 256]) for n in (0, 256)]
+    softmax, d_qs = RunningSoftmax(whole), [torch.empty_like(q) for _ in blocks]
+    with te.record_attention() as calls:
+        for block in blocks:
+            run_pass(block, FORWARD, results := allocate_outputs(block))
+            softmax.add(SimpleNamespace(first=0, size=64), *results)
+        merged = softmax.finish()
+        for block, d_q in zip(blocks, d_qs, strict=True):
+            run_pass(block, BACKWARD, (*merged, inputs.d_out, None, d_q, *[None] * 4))
+    assert all(call.kernel.startswith("aiter_") for call in calls)
+    results = {"out": merged[0], "dq": sum(d_qs)}
+    assert_result(inputs, results)
+    assert_dq_is_as_accurate_as_plain(inputs, results)
+
+
+@on_gfx942
+def test_centred_values_leave_a_row_that_sees_only_the_first_key_exact(emulated_gpu):
+    inputs = make_inputs(CAUSAL.but(shared_part=2, gradients=()), "cpu")
+    assert torch.equal(run(inputs, "ck-v3")["out"][:, 0], inputs.tensors["v"][:, 0])
+
+
+@on_gfx942
+def test_values_are_not_centred_beside_a_short_one(emulated_gpu):
+    """A sink's value often is, and the output then too."""
+    inputs = with_a_sink(with_shared_parts(PLAIN), 10)
+    inputs.tensors["v"].detach()[:, 0] *= 1e-3
+    served(PLAIN, "ck-v3", inputs)
+
+
 @on_gfx942
 @pytest.mark.parametrize("feature", [{"softcap": 3}, {"softmax_type": "learnable"}], ids=str)
 def test_keys_stay_where_they_are_if_moving_them_would_show(emulated_gpu, feature):
@@ -80,9 +133,11 @@ def test_dropout_with_shared_parts_or_a_dominant_key(emulated_gpu, logit):
 
 
 @on_gfx942
+@pytest.mark.parametrize("softmax_type", ["vanilla", "learnable"])
 @pytest.mark.parametrize("backend", ["ck-v3", "ck-v2"])
-def test_out_is_the_same_without_a_backward(emulated_gpu, backend):
-    inputs = with_shared_parts(CAUSAL.but(dropout=0.1 * (backend == "ck-v2")))
+def test_out_is_the_same_without_a_backward(emulated_gpu, backend, softmax_type):
+    case = CAUSAL.but(dropout=0.1 * (backend == "ck-v2"), softmax_type=softmax_type)
+    inputs = with_shared_parts(case)
     with torch.no_grad():
         alone = te.attention(**inputs.arguments(), backend=backend)
     assert torch.equal(run(inputs, backend)["out"], alone)

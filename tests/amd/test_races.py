@@ -28,6 +28,7 @@ CASES = [
     *(RAGGED.but(mask_type=each) for each in ("no_mask", "causal", "causal_bottom_right")),
     TILED.but(window=(300, 9)),
     *(PACKED.but(mask_type=f"padding{each}") for each in ("", "_causal", "_causal_bottom_right")),
+    PACKED.but(mask_type="padding_causal", lengths_kv=None),
 ]
 SIZES = [(64, 64), (128, 128), (96, 96), (192, 192), (192, 128)]
 

@@ -29,7 +29,7 @@ VENDORS = ("ck-v3", "ck-v2")
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(FUSED, 2)))
 @pytest.mark.parametrize(
-    "case", [BOTTOM_RIGHT.but(keys=90, lse=True), PACKED.but(gaps=True)], ids=repr
+    "case", [BOTTOM_RIGHT.but(keys=190, lse=True), PACKED.but(gaps=True)], ids=repr
 )
 def test_any_backward_follows_any_forward(emulated_gpu, case, first, second):
     served_by_pair(make_inputs(case, "cpu"), first, second)
@@ -107,29 +107,6 @@ def test_large_scores(emulated_gpu, backend):
 
 
 @pytest.mark.parametrize("backend", VENDORS)
-@pytest.mark.parametrize("score", [2e5, -2e5, 3e9, -3e9])
-def test_scores_beyond_the_kernels_are_nan_and_never_just_wrong(emulated_gpu, backend, score):
-    inputs = with_low_scores(CAUSAL.but(lse=True), score)
-    inputs.tensors["q"].detach()[0, :, :, 0] = 0
-    for name, result in run(inputs, backend).items():
-        assert result[0].isfinite().all() and result[1].isnan().all(), name
-
-
-def test_rows_under_a_huge_finite_mask(emulated_gpu):
-    """Padding is often masked with -1e9. Its rows are harmless until a gradient reaches them."""
-    case = PLAIN.but(head_dim=64, bias_type="post_scale_bias", bias_shape="bhqk")
-    inputs = make_inputs(case, "cpu")
-    inputs.d_out[:, 100:] = 0
-    unmasked = run(inputs, "ck-v2")
-    inputs.tensors["bias"].detach()[:, :, 100:] = -1e9
-    masked = run(inputs, "ck-v2")
-    assert masked.pop("out").isfinite().all()
-    assert all(torch.equal(gradient, unmasked[name]) for name, gradient in masked.items())
-    inputs.d_out[:, 100] = 1
-    assert run(inputs, "ck-v2")["dq"][:, 100].isnan().all()
-
-
-@pytest.mark.parametrize("backend", VENDORS)
 def test_gradient_with_zero_strides(emulated_gpu, backend):
     inputs = make_inputs(CAUSAL, "cpu")
     inputs.d_out = inputs.d_out[:1, :1].expand_as(inputs.d_out)
@@ -154,11 +131,10 @@ def test_rounding_has_no_bias(emulated_gpu, backend, dtype, head_dim):
         (PLAIN.but(keys=0), "no empty tensors"),
         (CAUSAL.but(head_dim=100), "multiples of 8"),
         (CAUSAL.but(layout="unaligned"), "aligned to 16 bytes"),
-        (PADDED.but(padding="right"), "padding as cu_seqlens"),
+        (PADDED.but(padding="right", bias_type="post_scale_bias"), "bias"),
         (PLAIN.but(mask_type="arbitrary"), "no arbitrary mask"),
         (CAUSAL.but(bias_type="pre_scale_bias"), "no pre-scale bias"),
         (CAUSAL.but(softcap=5.0), "no softcap"),
-        (CAUSAL.but(softmax_type="off-by-one"), "no sinks"),
         (CAUSAL.but(scale=-1.0), "positive scale"),
     ],
     ids=repr,
@@ -168,6 +144,28 @@ def test_what_both_refuse_goes_to_aotriton(emulated_gpu, case, reason):
     for backend, direction in itertools.product(VENDORS, ("forward", "backward")):
         assert reason in reasons(explanation, backend, direction)
     assert explanation.forward == explanation.backward == "aotriton"
+
+
+def test_a_decoding_step_goes_to_aotriton_unless_that_is_ruled_out(emulated_gpu):
+    case = PLAIN.but(queries=1, keys=300, gradients=())
+    assert served(case)[0].startswith("attn_decode")
+    assert served(case, "ck")[0].startswith("aiter_fwd")
+
+
+@pytest.mark.parametrize("backend", VENDORS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        CAUSAL.but(softmax_type="off-by-one", lse=True),
+        PACKED.but(softmax_type="learnable", heads=4, kv_heads=2, gaps=True),
+        PADDED.but(softmax_type="learnable", padding="left", shared_part=8),
+        PADDED.but(padding="right", lse=True),
+        PADDED.but(mask_type="padding", padding="left", keys=90, lengths_kv=(3, 90, 0)),
+    ],
+    ids=repr,
+)
+def test_sinks_and_padding_masks(emulated_gpu, backend, case):
+    served(case, backend)
 
 
 @pytest.mark.parametrize("backend", VENDORS)

@@ -118,6 +118,17 @@ def test_tokens_that_share_a_large_part(case):
     assert_dq_is_as_accurate_as_plain(inputs, results)
 
 
+def test_values_alone_that_share_a_large_part():
+    inputs = make_inputs(PLAIN.but(batch=1, heads=1, queries=32, keys=8192), "cpu")
+    inputs.tensors["v"].detach().add_(10 * torch.randn(PLAIN.head_dim))
+    assert whose(served(inputs.case, None, inputs)) == ["AMD's"] * 2
+
+
+def test_huge_scores_under_its_dropout():
+    case = PLAIN.but(batch=1, queries=70, dropout=0.5, sharpness=2.0**18)
+    assert whose(served(case)) == ["AMD's"] * 2
+
+
 @pytest.mark.parametrize(("dropout", "owner"), [(0.5, "AMD's"), (0.1, "ours")])
 def test_dropout_with_a_dominant_key(dropout, owner):
     inputs = with_a_sink(make_inputs(PLAIN.but(dropout=dropout), "cpu"), 16)

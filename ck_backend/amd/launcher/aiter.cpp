@@ -18,7 +18,8 @@ class AiterBackend final : public VendorBackend {
 
  private:
   Needs takes(const Problem&) const override {
-    return kNeedLengths | kNeedWindow | kNeedLseGradient | kNeedDeterminism;
+    return kNeedLengths | kNeedPaddingMask | kNeedWindow | kNeedSinks | kNeedLseGradient |
+           kNeedDeterminism;
   }
 
   void check_features(const Call& call, Reasons& reasons) const override {
@@ -36,9 +37,10 @@ Mask mask_of(const Problem& problem) {
   if (problem.window_left >= 0 || problem.window_right > 0) return Mask::kWindow;
   if (problem.window_right < 0) return Mask::kNone;
   const Sequences &queries = problem.queries, &keys = problem.keys;
-  if (queries.cu_seqlens == keys.cu_seqlens && (queries.cu_seqlens || queries.rows == keys.rows)) {
-    return Mask::kCausal;
-  }
+  const bool is_padded_alike = queries.cu_seqlens == keys.cu_seqlens &&
+                               queries.padding_mask == keys.padding_mask &&
+                               queries.padding_mask_batch_stride == keys.padding_mask_batch_stride;
+  if (is_padded_alike && (queries.cu_seqlens || queries.rows == keys.rows)) return Mask::kCausal;
   return problem.bottom_right ? Mask::kBottomRight : Mask::kTopLeft;
 }
 

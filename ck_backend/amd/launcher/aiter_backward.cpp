@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "aiter.h"
+#include "amd/redo.h"
 
 namespace te_rocm::amd::aiter {
 namespace {
@@ -213,6 +214,7 @@ void add_backward(const Call& call, const Operands& operands, VendorSteps& steps
   }
   fixups.finish_key_gradient(operands.d_k, t.d_k);
   fixups.finish_key_gradient(operands.d_v, t.d_v);
+  redo_backward(fixups, operands, delta);
 }
 
 }  // namespace te_rocm::amd::aiter

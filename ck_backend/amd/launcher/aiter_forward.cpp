@@ -1,4 +1,6 @@
 #include "aiter.h"
+#include "amd/centring.h"
+#include "amd/redo.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::amd::aiter {
@@ -35,6 +37,11 @@ void check_forward(const Problem& problem, Reasons& reasons) {
   reasons.refuse_if(mask_of(problem) == Mask::kTopLeft,
                     "the forward takes a top-left causal mask only where queries and keys have "
                     "the same length, or share one cu_seqlens");
+  // Those images then start K and V at a negative offset, which AMD has since clamped.
+  reasons.refuse_if(mask_of(problem) == Mask::kBottomRight && !is_gfx950(problem) &&
+                        (has_lengths(problem) || problem.queries.rows > problem.keys.rows),
+                    "on gfx942 the forward takes a bottom-right causal mask only where the queries "
+                    "cannot outnumber the keys");
 }
 
 void add_forward(const Call& call, const Operands& operands, VendorSteps& steps) {
@@ -42,11 +49,13 @@ void add_forward(const Call& call, const Operands& operands, VendorSteps& steps)
   const Mask mask = mask_of(problem);
   const Fixups fixups(problem, steps);
   const View lse = fixups.allocate_statistic("lse");
-  require_addressable(problem, {operands.q, operands.k, operands.v, operands.out, lse});
+  View values = operands.v;
+  const Survey centres = centre_values(fixups, values);
+  require_addressable(problem, {operands.q, operands.k, values, operands.out, lse});
 
-  const Bytes q(operands.q), k(operands.k), v(operands.v), out(operands.out);
+  const Bytes q(operands.q), k(operands.k), v(values), out(operands.out);
   Arguments arguments(16);
-  arguments.add(problem.out.data, problem.q.data, problem.k.data, problem.v.data, lse.data)
+  arguments.add(problem.out.data, problem.q.data, problem.k.data, values.data, lse.data)
       .add(problem.scale, problem.queries.rows, q.row, kTileRows * q.row, q.head, q.batch)
       .add(problem.heads / problem.kv_heads, k.row, k.head, k.batch)
       .add(schedule_option(problem, mask), /*writes lse*/ true, problem.keys.rows)
@@ -60,7 +69,8 @@ void add_forward(const Call& call, const Operands& operands, VendorSteps& steps)
                                          : Grid{blocks, problem.heads, problem.batch};
   steps.kernel = image_name(call, mask);
   steps.add(steps.catalog.image(steps.kernel), grid, kThreads, arguments.words());
-  fixups.finish_forward(operands.out, lse);
+  fixups.finish_forward(operands.out, lse, {}, centres);
+  redo_forward(fixups, operands);
 }
 
 }  // namespace te_rocm::amd::aiter

@@ -4,7 +4,7 @@
 
 #include "../device/forward_arguments.h"
 #include "amd/centring.h"
-#include "amd/fixups.h"
+#include "amd/redo.h"
 #include "vendor_backend.h"
 
 namespace te_rocm {
@@ -65,7 +65,7 @@ CkTensor tensor_of(const char* name, const Pairs& pairs) {
 CkArguments shared_arguments(const Problem& problem, const Operands& operands,
                              const Fixups& fixups) {
   const auto side_of = [](const Sequences& side, const Offsets& offsets) {
-    return CkSide{side.packed ? offsets.starts : nullptr, offsets.ends, side.rows};
+    return CkSide{side.packed ? offsets.starts : offsets.measures, offsets.ends, side.rows};
   };
   CkArguments arguments{};
   arguments.queries = side_of(problem.queries, fixups.queries);
@@ -105,8 +105,13 @@ void add_forward(const Problem& problem, const Operands& operands, const Image& 
                  VendorSteps& steps) {
   const Fixups fixups(problem, steps);
   const View lse = fixups.allocate_statistic("lse");
+  View residual = residual_of(problem, operands.out);
+  // The sinks' share is taken from the unrounded output, whether or not a backward follows.
+  if (!residual.data && problem.softmax_type != NVTE_VANILLA_SOFTMAX) {
+    residual = steps.allocate(residual.name, residual, Order::kBshd);
+  }
   CkForwardArguments arguments{shared_arguments(problem, operands, fixups),
-                               tensor_of(residual_of(problem, operands.out), problem.queries)};
+                               tensor_of(residual, problem.queries)};
   // The kernel reads on past a short row of k and multiplies that by zero, which keeps a NaN.
   if (problem.head_dim_qk < image.instance.head_dim &&
       operands.k.row_stride != problem.head_dim_qk) {
@@ -116,7 +121,8 @@ void add_forward(const Problem& problem, const Operands& operands, const Image& 
   arguments.lse = tensor_of(lse, problem.queries);
   const int64_t tiles = ceil_div(problem.queries.max_length, image.instance.own_rows);
   add_instance(image, {problem.heads, tiles, problem.batch}, arguments, steps);
-  fixups.finish_forward(operands.out, lse, /*has_residual=*/true);
+  fixups.finish_forward(operands.out, lse, residual, {});
+  redo_forward(fixups, operands);
 }
 
 // ck_tile's own deterministic mode keeps a copy of dQ for every key tile, which is quadratic. Here
@@ -155,6 +161,7 @@ void add_backward(const Problem& problem, const Operands& operands, const Image&
   fixups.finish_query_gradient(operands.d_q, d_q, accumulators);
   fixups.finish_key_gradient(operands.d_k, d_k);
   fixups.finish_key_gradient(operands.d_v, d_v);
+  redo_backward(fixups, operands, delta);
 }
 
 class ComposableBackend final : public VendorBackend {
@@ -164,19 +171,13 @@ class ComposableBackend final : public VendorBackend {
   NVTEAttnDropoutFamily dropout_family() const override { return NVTE_ATTN_DROPOUT_CK; }
 
   void write_dropout_mask(const Call& call, uint8_t* keep, void* stream) const override {
-    const Problem& problem = call.problem;
-    const int64_t queries = pair_extent(problem.queries);
-    VendorSteps steps = no_steps(call, nullptr);
-    steps.add_fixup("ck_dropout_mask", {ceil_div(queries, 32), problem.heads, problem.batch},
-                    Arguments().add(keep, problem.rng_state, queries, pair_extent(problem.keys),
-                                    problem.heads, kept_draws(problem)));
-    steps.run(stream);
+    amd::write_dropout_mask(call.problem, dropout_family(), keep, stream);
   }
 
  private:
   Needs takes(const Problem&) const override {
-    return kNeedLengths | kNeedWindow | kNeedPostScaleBias | kNeedAlibi | kNeedDropout |
-           kNeedLseGradient | kNeedDeterminism;
+    return kNeedLengths | kNeedPaddingMask | kNeedWindow | kNeedPostScaleBias | kNeedAlibi |
+           kNeedSinks | kNeedDropout | kNeedLseGradient | kNeedDeterminism;
   }
 
   void check_features(const Call& call, Reasons& reasons) const override {

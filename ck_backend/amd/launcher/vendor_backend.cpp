@@ -1,6 +1,17 @@
 #include "vendor_backend.h"
 
+#include "core/routes.h"
+
 namespace te_rocm::amd {
+namespace {
+
+bool is_left_to_aotriton(const Call& call) {
+  return call.pass == NVTE_ATTN_FORWARD && is_decoding(call.problem) &&
+         !exclusion(NVTE_ATTN_AOTRITON, call) &&
+         !routes_of(NVTE_ATTN_AOTRITON, call.problem).all.empty();
+}
+
+}  // namespace
 
 void VendorSteps::add(const Image& image, const Grid& grid, int threads,
                       std::vector<uint64_t> arguments) {
@@ -29,6 +40,8 @@ std::string VendorBackend::absence(const Call& call) const {
 Plan VendorBackend::plan(const Call& call) const {
   Reasons reasons;
   check_shared_features(call.problem, reasons);
+  reasons.refuse_if(is_left_to_aotriton(call),
+                    "leaves a decoding step to aotriton, which splits its keys over the GPU");
   check_features(call, reasons);
   if (reasons.empty()) check_layouts(call.problem, reasons);
   try {

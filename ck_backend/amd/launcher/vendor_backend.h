@@ -27,10 +27,8 @@ class VendorBackend : public Backend {
   Plan plan(const Call& call) const final;
   void launch(const Call& call, void* workspace, void* stream) const final;
 
- protected:
-  VendorSteps no_steps(const Call& call, void* workspace) const;
-
  private:
+  VendorSteps no_steps(const Call& call, void* workspace) const;
   virtual void check_features(const Call& call, Reasons& reasons) const = 0;
   // For a call whose features passed. May still throw a Refusal.
   virtual void add_steps(const Call& call, const Operands& operands, VendorSteps& steps) const = 0;

@@ -11,49 +11,66 @@ from build_tools.index import AMD_HEADER, Entry, write_folder
 from build_tools.triton_images import compile_kernel, lanes_of, source_key
 
 # A trailing :N promises a multiple of N. A tuple is (the name of its type, its fields).
-_SIDE = ("Side", *["*i32"] * 3, *["i64"] * 7)
-_OFFSETS = ("Offsets", "*i32", "*i32", "i64", "i64", "*i32", "*i32")
+_SIDE = ("Side", *["*i32"] * 4, *["i64"] * 7)
+_OFFSETS = ("Offsets", *["*i32"] * 3, "i64", "i64", "*i32", "*i32")
+_MASK = ("PaddingMask", "*u8", "i64")
 _COLUMN = ("View", "*fp32", "i64", "i64", "i64")
-_UNALIGNED = ("View", "*i16", "i64", "i64", "i64")
 _RESIDUAL = ("View", "*i8:8", *["i64:8"] * 3)
 _SURVEY = ("Survey", "*fp32:16", "i64", "i64", "i64")
+_SINKS = ("Sinks", "*fp32", "i64")
+_DROPOUT = ("Dropout", "*i64", *["i64"] * 6)
 _CHANNELS = "i64:8"
 _ONE_WAVE = ("mend_offsets", "default_slopes", "choose_centres")
+# Without implicit fused multiply-adds, redo.py rounds a score as aotriton's images do.
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
 
-Parameter = str | tuple[str, ...]
+Parameter = str | tuple["Parameter", ...]
 
 
 def _matrix(dtype: str) -> Parameter:
     return ("View", f"*{dtype}:16", *["i64:8"] * 3)
 
 
+def _unaligned(dtype: str) -> Parameter:
+    return ("View", f"*{dtype}", "i64", "i64", "i64")
+
+
+def _kernels_for(dtype: str) -> dict[str, list[Parameter]]:
+    matrix, pairs, columns = _matrix(dtype), _unaligned(dtype), [_COLUMN] * 2
+    results = ("Results", matrix, _RESIDUAL, *columns, _CHANNELS)
+    operands = (_SIDE, _SIDE, _MASK, _MASK, *[matrix] * 3, _CHANNELS, "i64")
+    call = ("Call", *operands, "i64", "i64", pairs, "i64", "*fp32", "i64", _DROPOUT, results)
+    return {
+        "finish_rows": [_SIDE, results, _COLUMN, _RESIDUAL, "i64", _SINKS, "i64", _SURVEY],
+        "prepare_backward": [_SIDE, results, matrix, *[_COLUMN] * 3, "i64"],
+        "survey_rows": [_SIDE, _SIDE, matrix, _CHANNELS, *columns, "i64", _SURVEY],
+        "choose_centres": [_SIDE, matrix, _CHANNELS, _SURVEY],
+        "shift_rows": [_SIDE, matrix, matrix, _RESIDUAL, _CHANNELS, "i64", _SURVEY],
+        "shift_lse": [_SIDE, *columns, matrix, _CHANNELS, "i64", "i64", _SURVEY],
+        "restore_query_gradient": [_SIDE, matrix, _COLUMN, _CHANNELS, "i64", "i64", _SURVEY],
+        "redo_forward": [call, _SINKS],
+        "redo_backward": [call, ("Gradients", matrix, _COLUMN, *[matrix] * 3, pairs, _COLUMN)],
+    }
+
+
 def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
     """The kernel and its parameters, by the image's name."""
-    finish = [_SIDE, _matrix("i16"), _CHANNELS, *[_COLUMN] * 3, _RESIDUAL, "i64", "i64"]
-    found: dict[str, tuple[str, list[Parameter]]] = {
-        "mend_offsets": ("mend_offsets", [_OFFSETS, _OFFSETS, "i64", "i64"]),
-        "finish_rows": ("finish_rows", finish),
-        "choose_centres": ("choose_centres", [_SURVEY, "i64"]),
-        "zero_dead_rows": ("zero_dead_rows", [_SIDE, _matrix("i16"), _CHANNELS]),
-        "copy_rows": ("copy_rows", [_matrix("i16"), _UNALIGNED, "i64", _CHANNELS]),
-        "zero": ("zero", ["*i16:16", "i64"]),
-        "default_slopes": ("default_slopes", ["*fp32", "i64"]),
-        "ck_dropout_mask": ("ck_dropout_mask", ["*u8", "*i64", *["i64"] * 4]),
-        "libaotriton_dropout_mask": ("libaotriton_dropout_mask", ["*u8", "*i64", *["i64"] * 3]),
+    for_any_dtype: dict[str, list[Parameter]] = {
+        "measure_masks": [_OFFSETS, _OFFSETS, _MASK, _MASK],
+        "mend_offsets": [_OFFSETS, _OFFSETS, "i64", "i64"],
+        "zero_dead_rows": [_SIDE, _matrix("i16"), _CHANNELS],
+        "copy_rows": [_matrix("i16"), _unaligned("i16"), "i64", _CHANNELS, _CHANNELS],
+        "zero": ["*i16:16", "i64"],
+        "default_slopes": ["*fp32"],
+        "dropout_mask": ["*u8", _DROPOUT],
+        "sum_sink_gradient": ["*fp32", _SINKS, *[_COLUMN] * 3, *["i64"] * 3],
     }
+    found = {kernel: (kernel, parameters) for kernel, parameters in for_any_dtype.items()}
     for dtype in ("fp16", "bf16"):
-        matrix, columns = _matrix(dtype), [_COLUMN] * 2
-        prepare = [_SIDE, matrix, matrix, _CHANNELS, *columns, _RESIDUAL, *columns, "i64"]
-        for kernel, parameters in {
-            "prepare_backward": prepare,
-            "survey_keys": [_SIDE, _SIDE, matrix, _CHANNELS, *columns, "i64", _SURVEY],
-            "restore_query_gradient": [_SIDE, matrix, _COLUMN, _CHANNELS, "i64", "i64", _SURVEY],
-            "shift_keys": [_SIDE, matrix, matrix, _CHANNELS, _SURVEY],
-            "shift_lse": [_SIDE, *columns, matrix, _CHANNELS, "i64", "i64", _SURVEY],
-        }.items():
+        for kernel, parameters in _kernels_for(dtype).items():
             found[f"{kernel}_{dtype}"] = (kernel, parameters)
         for source in (dtype, "fp32"):
-            parts = [_SIDE, matrix, _CHANNELS, _matrix(source), "i64", "i64:8"]
+            parts = [_SIDE, _matrix(dtype), _CHANNELS, _matrix(source), "i64", "i64:8"]
             found[f"sum_parts_{source}_to_{dtype}"] = ("sum_parts", parts)
     return found
 
@@ -61,15 +78,15 @@ def _signatures() -> dict[str, tuple[str, list[Parameter]]]:
 def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -> bytes:
     from triton.compiler import ASTSource
 
-    from . import centring, fixup_kernels, offsets
+    from . import centring, dropout, fixup_kernels, offsets, redo
 
-    defined = vars(centring) | vars(fixup_kernels) | vars(offsets)
+    defined = vars(centring) | vars(dropout) | vars(fixup_kernels) | vars(offsets) | vars(redo)
     promises = {}
 
     def resolve(parameter: Parameter, *path: int) -> Any:
         if isinstance(parameter, tuple):
             fields = (resolve(field, *path, n) for n, field in enumerate(parameter[1:]))
-            return defined[parameter[0]](*fields)
+            return defined[str(parameter[0])](*fields)
         kind, _, multiple = parameter.partition(":")
         if multiple:
             promises[path] = [["tt.divisibility", int(multiple)]]
@@ -79,7 +96,7 @@ def _compile(kernel_name: str, parameters: list[Parameter], architecture: str) -
     kinds = [resolve(parameter, n) for n, parameter in enumerate(parameters)]
     source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), attrs=promises)
     warps = 1 if kernel_name in _ONE_WAVE else 4
-    compiled = compile_kernel(source, architecture, {"num_warps": warps})
+    compiled = compile_kernel(source, architecture, {"num_warps": warps, **_OPTIONS})
     facts = {"threads": lanes_of(architecture) * warps, "shared_bytes": compiled.metadata.shared}
     return json.dumps(facts).encode() + b"\n" + bytes(compiled.kernel)
 

@@ -1,121 +1,156 @@
 """Our small kernels around AMD's, which make their results follow this library's rules."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from aotriton.kernels.residual import with_residual
-
+from .centring import Survey, centres_of
 from .rows import (
     CHANNELS,
+    LARGEST_LSE,
     ROWS,
     Side,
     View,
+    as_float,
     at,
     claim_rows,
-    fill_rows,
-    load_panel,
+    load_unrounded,
+    out_dot_d_out,
     panel,
     present,
     seal_of,
     sequence_length,
+    store_rounded,
 )
 
 ZERO_WIDTH = tl.constexpr(8192)
-# AMD's kernels recompute weights from an fp32 log-sum-exp, and round a score and its row's maximum
-# differently. Up to here that moves a weight by about 1%; further on it moves it without bound.
-LARGEST_LSE = tl.constexpr(2.0**17)
-NAN_IN_16_BITS = tl.constexpr(0x7FFF)
+SUMMED_ROWS = tl.constexpr(2048)
+
+
+class Sinks(NamedTuple):
+    learnt: tl.tensor  # or null
+    fixed: tl.tensor
+
+
+class Results(NamedTuple):
+    """A forward's."""
+
+    out: View
+    out_residual: View
+    lse: View
+    lse_residual: View
+    channels: tl.tensor
+
+
+@triton.jit
+def sink_of(sinks: Sinks) -> tl.tensor:
+    learnt = sinks.learnt + tl.program_id(1)
+    return tl.load(learnt, mask=present(sinks.learnt), other=as_float(sinks.fixed))
 
 
 @triton.jit
 def zero_dead_rows(side: Side, target: View, channels: tl.tensor) -> None:
     rows, inside, is_live, _, _, _ = claim_rows(side)
-    fill_rows(target, rows, inside & ~is_live, channels, tl.zeros_like(rows))
+    for first in range(0, channels, CHANNELS):
+        addresses, exists = panel(target, rows, inside & ~is_live, first, channels)
+        tl.store(addresses, 0, mask=exists)
 
 
 @triton.jit
 def finish_rows(
     side: Side,
-    out: View,
-    channels: tl.tensor,
+    results: Results,
     raw_lse: View,
-    lse: View,
-    lse_residual: View,
-    out_residual: View,
+    raw_residual: View,
     has_bias: tl.tensor,
-    has_residual: tl.tensor,
+    sinks: Sinks,
+    group: tl.tensor,
+    survey: Survey,
 ) -> None:
-    """Hands over the log-sum-exp. Rows that see nothing become zeros, and those too large NaN.
+    """Hands over the log-sum-exp, adds the values' centre back, and gives the sink its share.
 
-    With a bias the forward kernels are right at any size, so only the backward is denied.
+    Rows that see nothing become zeros. Those too large get a log-sum-exp of NaN, for redo.py.
     """
+    out, out_residual, lse, lse_residual, channels = results
     rows, inside, is_live, sequences, slots, _ = claim_rows(side)
     values = tl.load(at(raw_lse, slots), mask=is_live, other=0.0)
     is_live &= ~((values < -1e38) & (has_bias != 0))
     is_too_large = is_live & ~(tl.abs(values) <= LARGEST_LSE)
-    is_lost = is_too_large & (has_bias == 0)
-    values = tl.where(is_lost, float("nan"), tl.where(is_live, values, float("-inf")))
+    sink = sink_of(sinks)
+    has_sink = sink != float("-inf")
+    shares = tl.full((ROWS,), 1.0, tl.float32)
+    if has_sink:
+        top = tl.maximum(values, sink)
+        total = tl.exp(values - top) + tl.exp(sink - top)
+        shares, values = tl.exp(values - top) / total, top + tl.log(total)
+    values = tl.where(is_too_large, float("nan"), tl.where(is_live, values, sink))
     tl.store(at(lse, rows), values, mask=inside)
     seals = seal_of(values, sequence_length(side.other_ends, sequences, inside, side.other_rows))
-    residuals = tl.where(is_too_large, float("nan"), tl.where(is_live, seals, 0.0))
-    tl.store(at(lse_residual, rows), residuals, mask=inside & present(lse_residual.data))
-    fills = tl.where(is_lost, NAN_IN_16_BITS, 0)
-    is_replaced = inside & (is_lost | ~is_live)
-    fill_rows(out, rows, is_replaced, channels, fills)
-    if present(out_residual.data):
-        is_unknown = tl.where(has_residual != 0, is_replaced, inside)
-        fill_rows(out_residual, rows, is_unknown, channels, tl.zeros_like(rows))
+    has_seal = inside & present(lse_residual.data)
+    tl.store(at(lse_residual, rows), tl.where(is_live, seals, 0.0), mask=has_seal)
 
-
-@triton.jit
-def _is_nonzero(view: View, rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    counts = tl.zeros_like(rows)
-    if tl.sum(wanted.to(tl.int32)) > 0:
-        for first in range(0, channels, CHANNELS):
-            counts += tl.sum((load_panel(view, rows, wanted, first, channels) != 0).to(tl.int32), 1)
-    return counts > 0
+    kv_head, may_be_centred = tl.program_id(1) // group, is_live & present(survey.records)
+    for first in range(0, channels, CHANNELS):
+        centres = centres_of(survey, sequences, kv_head, first, may_be_centred)
+        is_changed = is_live & (has_sink | (tl.max(tl.abs(centres), 1) > 0))
+        exact = load_unrounded(out, raw_residual, rows, is_changed, first, channels) + centres
+        exact = tl.where(is_changed[:, None], exact * shares[:, None], 0.0)
+        is_written = is_changed | (inside & ~is_live)
+        lacks_residual = is_written | (inside & ~present(raw_residual.data))
+        store_rounded(out, out_residual, rows, is_written, lacks_residual, first, channels, exact)
 
 
 @triton.jit
 def prepare_backward(
     side: Side,
-    out: View,
+    results: Results,
     d_out: View,
-    channels: tl.tensor,
-    lse: View,
     d_lse: View,
-    out_residual: View,
     raw_lse: View,
     delta: View,
     kept_draws: tl.tensor,
 ) -> None:
-    """A row that is too large sits out if no gradient reaches it, and otherwise gives NaN.
+    """A row that is too large sits out, and is left to redo.py.
 
     Composable Kernel takes delta times the share that dropout keeps, kept_draws / 256.
     """
+    out, out_residual, lse, _, channels = results
     rows, _, is_live, _, slots, has_slot = claim_rows(side)
     values = tl.load(at(lse, rows), mask=is_live, other=float("-inf"))
-    is_live = values != float("-inf")
-    from_lse = tl.load(at(d_lse, rows), mask=is_live & present(d_lse.data), other=0.0)
-    is_too_large = is_live & ~(tl.abs(values) <= LARGEST_LSE)
-    is_lost = is_too_large & (_is_nonzero(d_out, rows, is_too_large, channels) | (from_lse != 0))
-    is_live &= ~is_too_large
+    is_live = tl.abs(values) <= LARGEST_LSE
     # With +inf a row's weights recompute as zeros.
-    values = tl.where(is_lost, float("nan"), tl.where(is_live, values, float("inf")))
-    tl.store(at(raw_lse, slots), values, mask=has_slot)
+    tl.store(at(raw_lse, slots), tl.where(is_live, values, float("inf")), mask=has_slot)
     if present(delta.data):
-        products = tl.zeros((ROWS, CHANNELS), tl.float32)
-        for first in range(0, channels, CHANNELS):
-            addresses, wanted = panel(out, rows, is_live, first, channels)
-            codes, has_code = panel(
-                out_residual, rows, is_live & present(out_residual.data), first, channels
-            )
-            output = with_residual(
-                tl.load(addresses, mask=wanted, other=0.0), tl.load(codes, mask=has_code, other=0)
-            )
-            products += output * load_panel(d_out, rows, is_live, first, channels)
-        kept_share = kept_draws.to(tl.int32) / 256
-        tl.store(at(delta, slots), (tl.sum(products, 1) - from_lse) * kept_share, mask=has_slot)
+        deltas = out_dot_d_out(out, out_residual, d_out, rows, is_live, channels)
+        deltas -= tl.load(at(d_lse, rows), mask=is_live & present(d_lse.data), other=0.0)
+        tl.store(at(delta, slots), deltas * (kept_draws.to(tl.int32) / 256), mask=has_slot)
+
+
+@triton.jit
+def sum_sink_gradient(
+    d_sinks: tl.tensor,
+    sinks: Sinks,
+    lse: View,
+    lse_residual: View,
+    delta: View,
+    entries: tl.tensor,
+    row_count: tl.tensor,
+    kept_draws: tl.tensor,
+) -> None:
+    """The grid is (1, heads, 1): a program sums a head's rows, in a fixed order."""
+    sink = sink_of(sinks)
+    total = tl.zeros((SUMMED_ROWS,), tl.float32)
+    for entry in range(entries):
+        for first in range(0, row_count, SUMMED_ROWS):
+            rows = first + tl.arange(0, SUMMED_ROWS)
+            deltas = at(delta, rows) + entry * delta.batch_stride
+            deltas = tl.load(deltas, mask=rows < row_count, other=0.0)
+            counts = deltas != 0
+            values = tl.load(at(lse, rows) + entry * lse.batch_stride, mask=counts)
+            lost = tl.load(at(lse_residual, rows) + entry * lse_residual.batch_stride, mask=counts)
+            total -= tl.where(counts, tl.exp(sink - values - lost) * deltas, 0.0)
+    tl.store(d_sinks + tl.program_id(1), tl.sum(total) * (256 / kept_draws.to(tl.int32)))
 
 
 @triton.jit
@@ -139,12 +174,15 @@ def sum_parts(
 
 
 @triton.jit
-def copy_rows(target: View, source: View, row_count: tl.tensor, channels: tl.tensor) -> None:
+def copy_rows(
+    target: View, source: View, row_count: tl.tensor, channels: tl.tensor, width: tl.tensor
+) -> None:
+    """The target's rows have `width` channels, of which those beyond the source's become zeros."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    for first in range(0, channels, CHANNELS):
+    for first in range(0, width, CHANNELS):
         values, wanted = panel(source, rows, rows < row_count, first, channels)
-        copies, _ = panel(target, rows, rows < row_count, first, channels)
-        tl.store(copies, tl.load(values, mask=wanted), mask=wanted)
+        copies, exists = panel(target, rows, rows < row_count, first, width)
+        tl.store(copies, tl.load(values, mask=wanted, other=0), mask=exists)
 
 
 @triton.jit
@@ -158,56 +196,14 @@ def zero(words: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def default_slopes(slopes: tl.tensor, power_of_two: tl.tensor) -> None:
-    """ALiBi's. A program writes one head's, and `power_of_two` is the last that the heads reach."""
-    head, whole = tl.program_id(0), power_of_two.to(tl.int32)
-    steps = tl.where(head < whole, 2 * head + 2, 2 * (head - whole) + 1)
-    tl.store(slopes + head, tl.exp2(-4.0 * steps / whole))
+def default_slope(head: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """ALiBi's."""
+    # Clearing a float's mantissa rounds it down to a power of two.
+    whole = as_float(heads.to(tl.int32).to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000)
+    steps = tl.where(head < whole, 2.0 * head + 2, 2 * (head - whole) + 1)
+    return tl.exp2(-4.0 * steps / whole)
 
 
 @triton.jit
-def ck_dropout_mask(
-    keep: tl.tensor,
-    rng_state: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    heads: tl.tensor,
-    kept_draws: tl.tensor,
-) -> None:
-    """Composable Kernel's mask: 64 Philox calls of 16 bytes cover a block of 32 x 32 pairs."""
-    batch_and_head = tl.program_id(2) * heads + tl.program_id(1)
-    row, column = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
-    counter = tl.load(rng_state + 1) + batch_and_head * 64 + (row // 8 % 2 * 32 + column)
-    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
-    zeros, word = tl.zeros((32, 32), tl.uint32), row // 16 * 2 + row // 4 % 2
-    query = tl.program_id(0) * 32 + row
-    for block in range(tl.cdiv(keys, 32).to(tl.int32)):
-        query_block = zeros + tl.program_id(0).to(tl.uint32)
-        key_block = zeros + tl.cast(block, tl.uint32)
-        a, b, c, d = tl.philox(tl.load(rng_state), low, high, query_block, key_block, 7)
-        draws = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
-        draws = (draws >> (row % 4 * 8).to(tl.uint32)) & 0xFF
-        key = block * 32 + column
-        addresses = keep + (batch_and_head * queries + query) * keys + key
-        kept = draws < kept_draws.to(tl.uint32)
-        tl.store(addresses, kept.to(tl.uint8), mask=(query < queries) & (key < keys))
-
-
-@triton.jit
-def libaotriton_dropout_mask(
-    keep: tl.tensor,
-    rng_state: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    threshold: tl.tensor,
-) -> None:
-    """libaotriton's mask: a Philox call covers four keys of a query. A program takes one query."""
-    query = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * queries + tl.program_id(0)
-    for first in range(0, keys, 256):
-        key = first + tl.arange(0, 256)
-        counter = tl.load(rng_state + 1) + query * tl.cdiv(keys, 4) + key // 4
-        a, b, c, d = tl.randint4x(tl.load(rng_state), counter)
-        word = key % 4
-        draws = tl.where(word < 2, tl.where(word == 0, a, c), tl.where(word == 2, b, d))
-        kept = draws.to(tl.int32, bitcast=True) > threshold
-        tl.store(keep + query * keys + key, kept.to(tl.uint8), mask=key < keys)
+def default_slopes(slopes: tl.tensor) -> None:
+    tl.store(slopes + tl.program_id(0), default_slope(tl.program_id(0), tl.num_programs(0)))

@@ -9,8 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from aotriton.kernels.residual import encode_residual, with_residual
+
 ROWS = tl.constexpr(32)
 CHANNELS = tl.constexpr(64)
+# AMD's kernels recompute weights from an fp32 log-sum-exp, and round a score and its row's maximum
+# differently. Up to here that moves a weight by about 1%; further on it moves it without bound.
+LARGEST_LSE = tl.constexpr(2.0**17)
 
 
 class View(NamedTuple):
@@ -24,6 +29,7 @@ class Side(NamedTuple):
     """Position i meets the other side's from i + shift - before to i + shift + after."""
 
     starts: tl.tensor  # null unless packed
+    measures: tl.tensor  # of a padding mask, or null; see offsets.py
     ends: tl.tensor  # null if every row of both sides is a token
     other_ends: tl.tensor
     batch: tl.tensor
@@ -49,6 +55,11 @@ class Claim(NamedTuple):
 @triton.jit
 def present(pointer: tl.tensor) -> tl.tensor:
     return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def as_float(argument: tl.tensor) -> tl.tensor:
+    return argument.to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -80,6 +91,7 @@ def claim_rows(side: Side) -> Claim:
             sequence += tl.where(tl.load(side.starts + sequence + half) <= rows, half, 0)
             candidates -= half
         position = rows - tl.load(side.starts + sequence)
+    position -= tl.load(side.measures + tl.program_id(2), mask=present(side.measures), other=0)
     length = sequence_length(side.ends, sequence, inside, side.rows)
     other_length = sequence_length(side.other_ends, sequence, inside, side.other_rows)
     is_token = inside & (position >= 0) & (position < length)
@@ -87,6 +99,24 @@ def claim_rows(side: Side) -> Claim:
     by_row = side.sequence_stride == 0
     slots = tl.where(by_row, rows, sequence * side.sequence_stride + position)
     return Claim(rows, inside, is_live, sequence, slots, tl.where(by_row, inside, is_token))
+
+
+@triton.jit
+def place_of(side: Side) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a program that takes a whole sequence: its first row, and its length on either side."""
+    sequence = tl.program_id(2)
+    start = tl.load(side.starts + sequence, mask=present(side.starts), other=0)
+    start += tl.load(side.measures + sequence, mask=present(side.measures), other=0)
+    exists = sequence < side.batch
+    length = sequence_length(side.ends, sequence, exists, side.rows)
+    return start, length, sequence_length(side.other_ends, sequence, exists, side.other_rows)
+
+
+@triton.jit
+def of_head(view: View, head: tl.tensor) -> View:
+    """A view in which this program finds that head in the place of its own."""
+    data = view.data + tl.where(present(view.data), head - tl.program_id(1), 0) * view.head_stride
+    return View(data, view.batch_stride, view.head_stride, view.row_stride)
 
 
 @triton.jit
@@ -104,20 +134,58 @@ def panel(
 
 
 @triton.jit
-def fill_rows(
-    view: View, rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor, values: tl.tensor
-) -> None:
-    for first in range(0, channels, CHANNELS):
-        addresses, exists = panel(view, rows, wanted, first, channels)
-        tl.store(addresses, values[:, None].to(view.data.dtype.element_ty), mask=exists)
-
-
-@triton.jit
 def load_panel(
     view: View, rows: tl.tensor, wanted: tl.tensor, first: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
     addresses, exists = panel(view, rows, wanted, first, channels)
     return tl.load(addresses, mask=exists, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_unrounded(
+    view: View,
+    residual: View,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tensor:
+    """A panel of the output, with its residual if there is one."""
+    addresses, exists = panel(view, rows, wanted, first, channels)
+    codes, has_code = panel(residual, rows, wanted & present(residual.data), first, channels)
+    rounded = tl.load(addresses, mask=exists, other=0.0)
+    return with_residual(rounded, tl.load(codes, mask=has_code, other=0))
+
+
+@triton.jit
+def store_rounded(
+    view: View,
+    residual: View,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    wants_residual: tl.tensor,
+    first: tl.tensor,
+    channels: tl.tensor,
+    exact: tl.tensor,
+) -> None:
+    addresses, exists = panel(view, rows, wanted, first, channels)
+    rounded = exact.to(view.data.dtype.element_ty)
+    tl.store(addresses, rounded, mask=exists)
+    codes, has_code = panel(
+        residual, rows, wants_residual & present(residual.data), first, channels
+    )
+    tl.store(codes, encode_residual(exact, rounded), mask=has_code)
+
+
+@triton.jit
+def out_dot_d_out(
+    out: View, residual: View, d_out: View, rows: tl.tensor, wanted: tl.tensor, channels: tl.tensor
+) -> tl.tensor:
+    products = tl.zeros((rows.shape[0], CHANNELS), tl.float32)
+    for first in range(0, channels, CHANNELS):
+        output = load_unrounded(out, residual, rows, wanted, first, channels)
+        products = tl.fma(output, load_panel(d_out, rows, wanted, first, channels), products)
+    return tl.sum(products, 1)
 
 
 @triton.jit
