@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.gpu import Timing, ratio
+from benchmarks.gpu import OURS, Timing, ratio
 from benchmarks.workloads import DENSE, FEATURED
 
 
@@ -22,7 +22,8 @@ def main() -> None:
     timings = [Timing(**row) for row in report["rows"]]
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    figure.suptitle(f"{report['device']}: both passes, against peers without FA3's backward or FA4")
+    peers = ", ".join(sorted({t.contender for t in timings} - {OURS}))
+    figure.suptitle(f"{report['device']}: both passes, against the fastest of\n{peers}")
     sets = {"Dense": DENSE, "Featured": FEATURED}
     for axes, (title, workloads) in zip(figure.subplots(1, 2), sets.items(), strict=True):
         measured = {w.name: [t for t in timings if t.workload == w.name] for w in workloads}

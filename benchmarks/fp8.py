@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 import transformer_engine_rocm.pytorch as te
-from benchmarks.gpu import last_head_error, median_ms, time_in_turns
+from benchmarks.contest import median_ms, time_in_turns
+from benchmarks.gpu import last_head_error
 from benchmarks.inputs import Inputs, make_inputs
 from benchmarks.workloads import Workload
 from transformer_engine_rocm.common.recipe import Float8CurrentScaling

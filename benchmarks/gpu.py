@@ -7,29 +7,23 @@ plus backward, which go through DotProductAttention and autograd.
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import warnings
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from statistics import geometric_mean, median
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
 import transformer_engine_rocm.pytorch as te
+from benchmarks import contest
 from benchmarks.inputs import Inputs, Passes, make_inputs, with_autograd
 from benchmarks.peers import PEERS
 from benchmarks.workloads import DENSE, FEATURED, Workload
 
 OURS = "ours"
-_LARGEST_ERROR = 0.02
-_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -67,11 +61,8 @@ def ours(w: Workload, x: Inputs, backend: str | None) -> Passes:
         options |= {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": x.bias}
     if w.alibi:
         options |= {"core_attention_bias_type": "alibi", "alibi_slopes": x.slopes}
-    with te.record_attention() as calls:
-        passes = with_autograd(lambda: module(x.q, x.k, x.v, **options), x)
-    if calls[0].backend in ("flash", "unfused"):
-        raise SystemExit(f"{w.name} ran on {calls[0].backend}, which is not our kernel")
-    return passes
+    with contest.on_our_kernels():
+        return with_autograd(lambda: module(x.q, x.k, x.v, **options), x)
 
 
 def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
@@ -101,47 +92,28 @@ def last_head_error(w: Workload, x: Inputs, out: Tensor) -> float:
     return float((got - want).norm() / want.norm())
 
 
-def median_ms(run: Callable[[], object]) -> float:
-    return float(do_bench(run, warmup=20, rep=100, return_mode="median"))
-
-
-def time_in_turns(*runs: Callable[[], object], rounds: int = _ROUNDS) -> list[float]:
-    """Milliseconds. The GPU's clock falls under load, so no run may always have the cool start."""
-    times: list[list[float]] = [[] for _ in runs]
-    order = deque(range(len(runs)))
-    for _ in range(rounds):
-        for n in order:
-            times[n].append(median_ms(runs[n]))
-        order.rotate(max(len(runs) // rounds, 1))
-    return list(map(median, times))
-
-
 def _checked(w: Workload, x: Inputs, name: str, passes: Passes) -> float | None:
     """Runs both passes, and gives the forward's error."""
     forward, backward = passes
     out = forward()
     error = None if w.dropout else last_head_error(w, x, out)
-    if error is not None and not error < _LARGEST_ERROR:
+    if error is not None and not error < contest.LARGEST_ERROR:
         raise RuntimeError(f"{name} is off by {error:.1e} on {w.name}")
     if backward:
         backward()
     return error
 
 
-def measure(w: Workload, peers: Sequence[str], backend: str | None) -> list[Timing]:
+def measure(w: Workload, peers: Sequence[str], backend: str | None, rounds: int) -> list[Timing]:
     x = make_inputs(w)
     contenders = {OURS: ours(w, x, backend)}
     errors = {OURS: _checked(w, x, OURS, contenders[OURS])}
     for name in peers:
-        try:
+        with contest.may_drop_out(w.name, name):
             passes = PEERS[name](w, x)
             errors[name], contenders[name] = _checked(w, x, name, passes), passes
-        except NotImplementedError:
-            continue
-        except Exception as failure:  # A peer's refusal is a result, not a reason to stop.
-            print(f"{w.name}: {name} failed: {str(failure).strip()[:70]!r}", flush=True)
     runs = [run for passes in contenders.values() for run in passes if run]
-    ms = dict(zip(runs, time_in_turns(*runs), strict=True))
+    ms = dict(zip(runs, contest.time_in_turns(*runs, rounds=rounds), strict=True))
     return [
         Timing(w.name, name, ms[forward], ms[backward] if backward else None, errors[name])
         for name, (forward, backward) in contenders.items()
@@ -162,9 +134,9 @@ def deterministic_cost(w: Workload, backend: str | None) -> float:
     """Our backward's time in deterministic mode over its default time."""
     _, backward = ours(w, make_inputs(w), backend)
     assert backward is not None
-    default = median_ms(backward)
+    default = contest.median_ms(backward)
     with mock.patch.dict(os.environ, NVTE_ALLOW_NONDETERMINISTIC_ALGO="0"):
-        return median_ms(backward) / default
+        return contest.median_ms(backward) / default
 
 
 def _teraflops(w: Workload, timing: Timing) -> str:
@@ -173,34 +145,19 @@ def _teraflops(w: Workload, timing: Timing) -> str:
 
 
 def main() -> None:
-    sets = {"dense": DENSE, "featured": FEATURED}
-    names = [*sets, *(w.name for w in DENSE + FEATURED)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(names))
-    parser.add_argument("--peers", default=",".join(PEERS), help="default: %(default)s")
-    parser.add_argument("--backend", help="default: the selector's choice")
-    parser.add_argument("--json", type=Path, help="write every timing here")
     parser.add_argument(
         "--deterministic", action="store_true", help="also time our deterministic backward"
     )
-    args = parser.parse_args()
-    peers = [name for name in args.peers.split(",") if name]
-    if unknown := (set(args.workloads) - set(names)) | (set(peers) - set(PEERS)):
-        parser.error(f"unknown: {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; benchmarks.cpu times the CPU kernels")
-
-    # PyTorch explains at length why a peer refuses, which `measure` reports in one line.
-    warnings.filterwarnings("ignore", module="benchmarks.peers")
+    args = contest.parse_arguments(parser, {"dense": DENSE, "featured": FEATURED}, PEERS)
     print(f"{torch.cuda.get_device_name()}, bf16, TFLOP/s forward/backward over visible pairs")
     rows: list[Timing] = []
-    for set_name, workloads in sets.items():
+    for set_name, workloads in args.sets.items():
         ratios = []
         for w in workloads:
-            if args.workloads and not {set_name, w.name} & set(args.workloads):
-                continue
-            timings = measure(w, peers, args.backend)
+            timings = measure(w, args.peers, args.backend, args.rounds)
             rows += timings
+            contest.write_report(args.json, rows)
             lead = ratio(timings)
             ratios += [lead] if lead else []
             speeds = "  ".join(_teraflops(w, timing) for timing in timings)
@@ -209,9 +166,6 @@ def main() -> None:
             print(f"{w.name:17} {f'{lead:.2f}x' if lead else '':6} {speeds}", flush=True)
         if ratios:
             print(f"{set_name}: geometric mean {geometric_mean(ratios):.2f}x over {len(ratios)}")
-    if args.json:
-        report = {"device": torch.cuda.get_device_name(), "rows": [asdict(row) for row in rows]}
-        args.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

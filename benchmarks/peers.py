@@ -6,6 +6,7 @@ A peer raises NotImplementedError for a feature that it lacks.
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def flash_2(w: Workload, x: Inputs) -> Passes:
     return with_autograd(forward, x)
 
 
-def flash_3(w: Workload, x: Inputs) -> Passes:
+def flash_3_forward(w: Workload, x: Inputs) -> Passes:
     """FlashAttention-3's forward, from the `fa3-fwd` wheel."""
     import fa3_fwd_interface as fa3
 
@@ -74,6 +75,30 @@ def flash_3(w: Workload, x: Inputs) -> Passes:
             q, k, v, cu, cu, w.seq, w.seq, causal=w.causal
         ), None
     return lambda: fa3.flash_attn_func(q, k, v, causal=w.causal), None
+
+
+def flash_3(w: Workload, x: Inputs) -> Passes:
+    """The whole of FlashAttention-3, which has no wheel."""
+    fa3 = import_module("flash_attn_interface")
+    refuse(w, "bias", "alibi", "dropout", "sinks")
+    window = (w.window, 0 if w.window >= 0 else -1)
+    options = {"causal": w.causal, "softcap": w.softcap, "window_size": window}
+    attend = fa3.flash_attn_varlen_func if w.lengths else fa3.flash_attn_func
+    packing = (x.cu_seqlens, x.cu_seqlens, w.seq, w.seq) if w.lengths else ()
+    return with_autograd(lambda: attend(x.q, x.k, x.v, *packing, **options), x)
+
+
+def flash_4(w: Workload, x: Inputs) -> Passes:
+    """FlashAttention-4, from the `flash-attn-4` wheel."""
+    fa4 = import_module("flash_attn.cute")
+    refuse(w, "bias", "alibi", "dropout")
+    options: dict[str, Any] = {"causal": w.causal, "softcap": w.softcap, "learnable_sink": x.sinks}
+    options["window_size"] = (w.window, 0) if w.window >= 0 else (None, None)
+    if w.lengths:
+        options |= {"cu_seqlens_q": x.cu_seqlens, "cu_seqlens_k": x.cu_seqlens}
+        options |= {"max_seqlen_q": w.seq, "max_seqlen_k": w.seq}
+    attend = fa4.flash_attn_varlen_func if w.lengths else fa4.flash_attn_func
+    return with_autograd(lambda: attend(x.q, x.k, x.v, **options)[0], x)
 
 
 def flex(w: Workload, x: Inputs) -> Passes:
@@ -212,5 +237,7 @@ PEERS = {
     "sdpa-efficient": sdpa(SDPBackend.EFFICIENT_ATTENTION),
     "flash-2": flash_2,
     "flash-3": flash_3,
+    "flash-3-forward": flash_3_forward,
+    "flash-4": flash_4,
     "flex": flex,
 }
