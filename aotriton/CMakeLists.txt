@@ -1,5 +1,6 @@
 target_sources(transformer_engine_rocm PRIVATE
-  launcher/backend.cpp launcher/image_library.cpp launcher/launch_list.cpp launcher/params.cpp
+  launcher/backend.cpp launcher/image_library.cpp launcher/launch_list.cpp launcher/mask.cpp
+  launcher/params.cpp
   launcher/fp8.cpp launcher/splits.cpp)
 
 add_subdirectory(library)

@@ -22,6 +22,7 @@ from aotriton.kernels.forward import attn_fwd
 from aotriton.kernels.fp8_backward import fp8_dkdv, fp8_dq, fp8_preprocess
 from aotriton.kernels.fp8_cast import fp8_cast, fp8_descales, fp8_peaks
 from aotriton.kernels.fp8_forward import fp8_fwd
+from aotriton.kernels.mask_passes import classify_mask, list_mask_tiles
 from aotriton.kernels.statistics import bwd_dsink, bwd_preprocess
 from aotriton.signature import mapped_operands, triton_signature
 from build_tools import cache
@@ -40,6 +41,8 @@ _KERNELS = {
         bwd_dsink,
         describe_sequences,
         dropout_mask,
+        classify_mask,
+        list_mask_tiles,
         fp8_fwd,
         fp8_preprocess,
         fp8_dkdv,

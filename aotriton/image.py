@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+MASK_TILE = 128  # NVTE_ATTN_TILE_SIZE
+
 
 class Feature(enum.IntFlag):
     """What a call can need from an image."""
@@ -78,6 +80,14 @@ class Image:
     def is_fp8(self) -> bool:
         """Then `dtype` is the format of d_out, or of a cast's result; q, k and v are e4m3."""
         return self.kernel.startswith("fp8_")
+
+    @property
+    def takes_masks(self) -> bool:
+        return bool((self.always | self.optional) & Feature.MASK)
+
+    @property
+    def takes_biases(self) -> bool:
+        return bool((self.always | self.optional) & Feature.POST_SCALE_BIAS)
 
     @property
     def tensor_maps(self) -> bool:

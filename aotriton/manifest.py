@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from aotriton.image import Feature, Image, Tiling
+from aotriton.image import MASK_TILE, Feature, Image, Tiling
 from aotriton.tuning import TuningTable
 
 SHARED_BYTES = {
@@ -42,6 +42,7 @@ class Variant:
     always: Feature = Feature.NONE
     architectures: tuple[str, ...] = ARCHITECTURES
     only_kernel: str | None = None
+    tuned_as: str | None = None  # another variant, whose tiles it takes
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -62,6 +63,7 @@ VARIANTS = (
     Variant("bias", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS),
     Variant("bias_dropout", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS | Feature.DROPOUT),
     Variant("scored", _HALF, _square(64, 128, 256), _SCORED, always=Feature.EARLY_SCALE),
+    Variant("masked", _HALF, _square(64, 128, 256), _PLAIN, Feature.MASK, tuned_as="plain"),
     Variant("featured", _HALF, _square(64, 128, 256), _ALIGNED),
     Variant(
         "tf32",
@@ -92,6 +94,14 @@ GENERATION_VARIANTS = (
 )
 
 
+def _within_mask_tiles(image: Image) -> Image:
+    excess = image.tiling.own_rows // MASK_TILE
+    if not image.takes_masks or excess <= 1:
+        return image
+    warps = max(image.tiling.warps // excess, 1)
+    return replace(image, tiling=replace(image.tiling, own_rows=MASK_TILE, warps=warps))
+
+
 def attention_images(architecture: str, table: TuningTable) -> Iterator[Image]:
     for variant in (*VARIANTS, *GENERATION_VARIANTS):
         if architecture not in variant.architectures:
@@ -99,9 +109,11 @@ def attention_images(architecture: str, table: TuningTable) -> Iterator[Image]:
         for dtype in variant.dtypes:
             for qk, v in variant.head_dims:
                 for kernel in variant.kernels:
-                    tiling = table.tiling(kernel, variant.name, dtype, qk)
+                    tiling = table.tiling(kernel, variant.tuned_as or variant.name, dtype, qk)
                     switches = int(variant.always), int(variant.optional)
-                    yield Image(architecture, kernel, variant.name, dtype, qk, v, *switches, tiling)
+                    yield _within_mask_tiles(
+                        Image(architecture, kernel, variant.name, dtype, qk, v, *switches, tiling)
+                    )
 
 
 def helper_images(architecture: str) -> Iterator[Image]:
@@ -122,6 +134,8 @@ def helper_images(architecture: str) -> Iterator[Image]:
         for qk, v in _CACHE_HEADS:
             yield replace(combine, head_dim_qk=qk, head_dim_v=v)
     yield helper("describe_sequences", "general", "any", _ANY_CALL, Tiling(1, 4096, 4, 1))
+    yield helper("classify_mask", "general", "any", _ANY_CALL, Tiling(1, 1, 8, 1))
+    yield helper("list_mask_tiles", "general", "any", _ANY_CALL, Tiling(1, 256, 1, 1))
     yield helper("bwd_dsink", "general", "any", _EVERYTHING, Tiling(1, 2048, 8, 1))
     yield helper("dropout_mask", "general", "any", _ANY_CALL, Tiling(32, 64, 4, 1))
 

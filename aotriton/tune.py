@@ -80,11 +80,11 @@ def main() -> None:
     args = parser.parse_args()
 
     table = TuningTable.for_architecture(args.arch)
-    # fp16 shares bf16's rules, and the general images are for coverage rather than speed.
+    # fp16 shares bf16's rules and "masked" those of "plain". General images are for coverage.
     family = [
         image
         for image in manifest.attention_images(args.arch, table)
-        if image.dtype == "bf16" and not image.variant.endswith("general")
+        if image.dtype == "bf16" and not image.variant.endswith(("general", "masked"))
     ]
     rivals = {
         image: [

@@ -34,6 +34,7 @@ from aotriton.kernels.walk import (
     queries_that_see,
     step_count,
     streamed_tile,
+    under_mask,
 )
 
 # The passes may sum a score in different orders, so a weight of 1 can come back a little less.
@@ -138,19 +139,23 @@ def _sweep_queries(
     band = queries_that_see(p, keys.tile, query_span, IMAGE)
     stream = random_stream(p)
     d_k, d_v = zero_block(IMAGE.head_dim_qk, IMAGE), zero_block(IMAGE.head_dim_v, IMAGE)
-    # One loop covers all query heads of the group, so that the load pipeline fills only once.
-    head, step, steps = kv_head * p.heads_per_kv, 0, step_count(band, IMAGE)
-    for _turn in tl.range(steps * p.heads_per_kv, num_stages=IMAGE.tiling.stages):
-        query_tile = streamed_tile(p, p.queries, query_span, band, step, IMAGE)
-        queries = _load_queries(p, maps, query_tile, head, IMAGE)
-        weights, _, d_products = _differentiate(p, queries, keys, band, stream, True, IMAGE)
-        if FOR_V:
-            d_v = add_weighted_rows(d_v, weights, queries.d_out, IMAGE)
-        if FOR_K:
-            d_k = add_weighted_rows(d_k, d_products, queries.q, IMAGE)
-        is_last_of_head = step + 1 == steps
-        head += is_last_of_head.to(tl.int32)
-        step = tl.where(is_last_of_head, 0, step + 1)
+    # One loop covers all query heads that share a mask, so that the load pipeline fills only once.
+    runs = tl.where(p.tiled.heads > 1, p.heads_per_kv, 1) if IMAGE.takes_masks else 1
+    for run in range(runs):
+        head = kv_head * p.heads_per_kv + run
+        listed = under_mask(p, band, keys.tile, head, True, IMAGE)
+        step, steps = 0, step_count(listed, IMAGE)
+        for _turn in tl.range(steps * (p.heads_per_kv // runs), num_stages=IMAGE.tiling.stages):
+            query_tile = streamed_tile(p, p.queries, query_span, listed, step, IMAGE)
+            queries = _load_queries(p, maps, query_tile, head, IMAGE)
+            weights, _, d_products = _differentiate(p, queries, keys, band, stream, True, IMAGE)
+            if FOR_V:
+                d_v = add_weighted_rows(d_v, weights, queries.d_out, IMAGE)
+            if FOR_K:
+                d_k = add_weighted_rows(d_k, d_products, queries.q, IMAGE)
+            is_last_of_head = step + 1 == steps
+            head += is_last_of_head.to(tl.int32)
+            step = tl.where(is_last_of_head, 0, step + 1)
 
     if FOR_K and present(p.d_k.data):
         store_block(p.d_k, keys.tile, kv_head, scale_block(d_k, p.scale), IMAGE)
@@ -178,7 +183,7 @@ def bwd_dq(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     if is_idle:
         return
     kv_head = head // p.heads_per_kv
-    band = keys_seen_by(p, tile, key_span, IMAGE)
+    band = under_mask(p, keys_seen_by(p, tile, key_span, IMAGE), tile, head, False, IMAGE)
     stream = random_stream(p)
 
     queries = _load_queries(p, maps, tile, head, IMAGE)
@@ -219,9 +224,10 @@ def _add_bias_gradient_of_head(
         tile = tile_at(p, p.queries, query_span, first_query, QUERIES, IMAGE)
         key_end = _covered(key_start, p.bias_shape.keys, p.key_extent)
         band = between(keys_seen_by(p, tile, key_span, IMAGE), key_start, key_end)
-        for step in tl.range(step_count(band, IMAGE), num_stages=1):
+        listed = under_mask(p, band, tile, head, False, IMAGE)
+        for step in tl.range(step_count(listed, IMAGE), num_stages=1):
             queries = _load_queries(p, maps, tile, head, IMAGE)
-            key_tile = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
+            key_tile = streamed_tile(p, p.keys, key_span, listed, step, IMAGE)
             keys = _load_keys(p, maps, key_tile, head // p.heads_per_kv, IMAGE)
             _, d_bias, d_products = _differentiate(p, queries, keys, band, stream, False, IMAGE)
             if uses(p.features, PRE_SCALE_BIAS, IMAGE):

@@ -9,7 +9,7 @@ from aotriton.kernels.walk import diagonal_of
 
 
 @triton.jit
-def _require(condition: tl.tensor, MESSAGE: tl.constexpr, IMAGE: tl.constexpr) -> None:
+def require(condition: tl.tensor, MESSAGE: tl.constexpr, IMAGE: tl.constexpr) -> None:
     if IMAGE.is_amd:
         # A message would need the runtime's host calls, for which these launches have no buffer.
         if not condition:
@@ -63,7 +63,7 @@ def _describe(p: Params, side: Side, longest: tl.tensor, IMAGE: tl.constexpr) ->
     if entry > 0:
         end = extent
         if present(side.cu_seqlens):
-            _require(
+            require(
                 _fits(side, entry - 1, longest),
                 "cu_seqlens must rise, and fit max_seqlen and the tensors; NVTE_DEBUG=1 says where",
                 IMAGE,
@@ -94,7 +94,7 @@ def _check_pages(p: Params, queries: Span, keys: Span, IMAGE: tl.constexpr) -> N
         for first in range(begin // p.pages.size, end_column, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)
             pages = tl.load(entries + columns, mask=columns < end_column, other=0)
-            _require(
+            require(
                 tl.max(((pages < 0) | (pages >= p.pages.count)).to(tl.int32)) == 0,
                 "a page table must name a page of the cache for every key in view",
                 IMAGE,

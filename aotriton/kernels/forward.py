@@ -21,7 +21,14 @@ from aotriton.kernels.schedule import claim_work
 from aotriton.kernels.scores import scores_of
 from aotriton.kernels.sequences import Span, Tile
 from aotriton.kernels.softmax import Running, before_any_key, finish, sink_of, take_in
-from aotriton.kernels.walk import Band, hide_outside, keys_seen_by, step_count, streamed_tile
+from aotriton.kernels.walk import (
+    Band,
+    hide_outside,
+    keys_seen_by,
+    step_count,
+    streamed_tile,
+    under_mask,
+)
 
 
 @triton.jit
@@ -85,7 +92,7 @@ def attn_fwd(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     head, queries, key_span, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
     if is_idle:
         return
-    band = keys_seen_by(p, queries, key_span, IMAGE)
+    band = under_mask(p, keys_seen_by(p, queries, key_span, IMAGE), queries, head, False, IMAGE)
     q = load_block(p.q, maps.q, queries, head, IMAGE.head_dim_qk, IMAGE)
     kv_head = head // p.heads_per_kv
     running, out = sweep_keys(p, maps, q, queries, head, kv_head, key_span, band, IMAGE)

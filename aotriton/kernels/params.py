@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 # Raise it with any change to the fields or their meaning.
-VERSION = 3
+VERSION = 4
 
 Int32 = Annotated[tl.tensor, "i32"]
 Int64 = Annotated[tl.tensor, "i64"]
@@ -66,6 +66,26 @@ class Mask(NamedTuple):
     head_stride: Int64
     query_stride: Int64
     key_stride: Int64
+
+
+class TiledMask(NamedTuple):
+    """As `NVTEAttnTiledMask`, with the lists that `mask.py` describes."""
+
+    states: Ints  # [batch, head, query tile, key tile]
+    patterns: Annotated[tl.tensor, "*i32", "always"]
+    query_lists: Ints
+    key_lists: Ints
+    batch_stride: Int64
+    head_stride: Int64
+    query_stride: Int64
+    key_stride: Int64
+    batch: Int32  # 1 where it broadcasts
+    heads: Int32
+    query_tiles: Int32
+    key_tiles: Int32
+    pattern_count: Int32
+    has_fixed_diagonal: Int32
+    diagonal: Int32
 
 
 class BiasShape(NamedTuple):
@@ -131,6 +151,7 @@ class Params(NamedTuple):
     bias: Bias
     d_bias: Bias
     mask: Mask
+    tiled: TiledMask
     queries: Side
     keys: Side
     pages: Pages

@@ -7,14 +7,14 @@ from triton.language.extra import libdevice
 from aotriton.kernels.features import (
     ALIBI,
     EARLY_SCALE,
-    MASK,
     POST_SCALE_BIAS,
     PRE_SCALE_BIAS,
     SOFTCAP,
     uses,
 )
+from aotriton.kernels.mask import hide_pattern, pattern_of
 from aotriton.kernels.panels import Block, row_products
-from aotriton.kernels.params import Bias, Mask, Params, present
+from aotriton.kernels.params import Bias, Params, present
 from aotriton.kernels.sequences import Tile
 from aotriton.kernels.softmax import LOG2_E
 from aotriton.kernels.walk import diagonal_of
@@ -22,7 +22,7 @@ from aotriton.kernels.walk import diagonal_of
 
 @triton.jit
 def pair_addresses(
-    pairs: "Bias | Mask",
+    pairs: Bias,
     batch: tl.tensor,
     head: tl.tensor,
     query: tl.tensor,
@@ -53,15 +53,12 @@ def _load_bias(
     key: tl.tensor,
     IMAGE: tl.constexpr,
 ) -> tl.tensor:
-    """The bias or zeros, with -inf where the arbitrary mask hides a pair."""
+    """The bias, or zeros."""
     inside = (query < p.query_extent) & (key < p.key_extent)
     bias = tl.zeros(inside.shape, p.bias.data.dtype.element_ty)
     if uses(p.features, PRE_SCALE_BIAS, IMAGE) | uses(p.features, POST_SCALE_BIAS, IMAGE):
         addresses = pair_addresses(p.bias, batch, head, query, key, IMAGE.aligned_bias)
         bias = tl.load(addresses, mask=inside, other=0.0)
-    if uses(p.features, MASK, IMAGE):
-        marks = tl.load(pair_addresses(p.mask, batch, head, query, key, False), inside, other=0)
-        bias = tl.where(marks != 0, float("-inf"), bias).to(bias.dtype)
     return bias
 
 
@@ -108,8 +105,15 @@ def scores_of(
     batch = queries.span.batch
     query = queries.rows[None, :] if KEYS_ON_ROWS else queries.rows[:, None]
     key = keys.rows[:, None] if KEYS_ON_ROWS else keys.rows[None, :]
+    if IMAGE.takes_masks:
+        pattern = pattern_of(p, queries, keys, head, IMAGE)
     # The load goes first: Triton gives what follows the layout of whichever of the two is later.
-    bias = _load_bias(p, batch, head, query, key, IMAGE).to(tl.float32)
+    bias = _load_bias(p, batch, head, query, key, IMAGE)
+    # Where there can be a bias, the mask joins it: Triton 3.6 crashes on hiding by both.
+    MASKS_BIAS: tl.constexpr = IMAGE.takes_masks and IMAGE.takes_biases
+    if MASKS_BIAS:
+        bias = hide_pattern(p, bias, pattern, queries, keys, KEYS_ON_ROWS)
+    bias = bias.to(tl.float32)
     products = row_products(k, q, IMAGE) if KEYS_ON_ROWS else row_products(q, k, IMAGE)
 
     cap_derivative = tl.full(products.shape, 1.0, tl.float32)
@@ -125,5 +129,7 @@ def scores_of(
     if uses(p.features, ALIBI, IMAGE):
         distance = tl.abs(query + diagonal_of(p, queries.span, keys.span) - key).to(tl.float32)
         scores = tl.fma(-_alibi_slope(p, batch, head), distance, scores)
+    if IMAGE.takes_masks and not MASKS_BIAS:
+        scores = hide_pattern(p, scores, pattern, queries, keys, KEYS_ON_ROWS)
     hidden = bias <= _lowest_finite(p.bias.data.dtype.element_ty)
     return tl.where(hidden, float("-inf"), scores), cap_derivative

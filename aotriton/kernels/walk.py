@@ -1,4 +1,5 @@
-"""The streamed tiles that an own tile visits: those in a band around the diagonal.
+"""The streamed tiles that an own tile visits: those in a band around the diagonal, less any that a
+mask hides.
 
 A kernel loops over `step_count` and asks `streamed_tile` for each step, so only this file knows
 where a tile lies, and whether it is full.
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 
 from aotriton.kernels.features import HOLES
+from aotriton.kernels.mask import TileList, list_of, listed_row, true_row
 from aotriton.kernels.params import Params, Side
 from aotriton.kernels.sequences import Span, Tile, tile_at
 
@@ -23,6 +25,7 @@ class Band(NamedTuple):
     end: tl.tensor
     interior_begin: tl.tensor  # every own token sees the streamed rows in this range
     interior_end: tl.tensor
+    listed: TileList  # after `under_mask`; begin and end then count only the rows of these
 
 
 @triton.jit
@@ -49,6 +52,7 @@ def _band(
         tl.where(sees_any, end, 0),
         tl.maximum(last + lowest, streamed.first),
         tl.where(streamed.has_holes != 0, 0, interior_end),
+        TileList(0, 0, 0),
     )
 
 
@@ -65,10 +69,29 @@ def queries_that_see(p: Params, keys: Tile, queries: Span, IMAGE: tl.constexpr) 
 
 
 @triton.jit
+def _with_range(band: Band, begin: tl.tensor, end: tl.tensor, listed: TileList) -> Band:
+    return Band(
+        band.lowest, band.highest, begin, end, band.interior_begin, band.interior_end, listed
+    )
+
+
+@triton.jit
 def between(band: Band, begin: tl.tensor, end: tl.tensor) -> Band:
     """Only the tiles in that range of rows, which starts at a tile."""
     begin, end = tl.maximum(begin, band.begin), tl.minimum(end, band.end)
-    return Band(band.lowest, band.highest, begin, end, band.interior_begin, band.interior_end)
+    return _with_range(band, begin, end, band.listed)
+
+
+@triton.jit
+def under_mask(
+    p: Params, band: Band, own: Tile, head: tl.tensor, OF_KEYS: tl.constexpr, IMAGE: tl.constexpr
+) -> Band:
+    """Only the tiles that the head's mask does not hide. Nothing may narrow the band afterwards."""
+    if IMAGE.takes_masks:
+        tiles = list_of(p, own, head, OF_KEYS)
+        begin, end = listed_row(p, tiles, band.begin, IMAGE), listed_row(p, tiles, band.end, IMAGE)
+        band = _with_range(band, begin, end, tiles)
+    return band
 
 
 @triton.jit
@@ -89,7 +112,10 @@ def streamed_tile(
     p: Params, side: Side, span: Span, band: Band, step: tl.tensor, IMAGE: tl.constexpr
 ) -> Tile:
     STEP: tl.constexpr = IMAGE.tiling.streamed_rows
-    return tile_at(p, side, span, band.begin + step * STEP, STEP, IMAGE)
+    start = band.begin + step * STEP
+    if IMAGE.takes_masks:
+        start = true_row(p, band.listed, start, IMAGE)
+    return tile_at(p, side, span, start, STEP, IMAGE)
 
 
 @triton.jit

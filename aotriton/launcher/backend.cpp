@@ -26,8 +26,8 @@ class TritonBackend final : public Backend {
                               kNeedSinks | kNeedDropout | kNeedMaxLogit | kNeedLseGradient |
                               kNeedDeterminism;
     if (is_fp8(problem)) return kAlways;
-    return kAlways | kNeedFp32 | kNeedPaddingMask | kNeedPages | kNeedMask | kNeedPreScaleBias |
-           kNeedPostScaleBias | kNeedAlibi | kNeedSoftcap;
+    return kAlways | kNeedFp32 | kNeedPaddingMask | kNeedPages | kNeedMask | kNeedTiledMask |
+           kNeedPreScaleBias | kNeedPostScaleBias | kNeedAlibi | kNeedSoftcap;
   }
 
   Plan plan(const Call& call) const override {

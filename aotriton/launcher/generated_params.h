@@ -6,7 +6,7 @@
 
 namespace te_rocm::triton {
 
-inline constexpr int kParamsVersion = 3;
+inline constexpr int kParamsVersion = 4;
 inline constexpr int64_t kSpanBytes = 20;
 
 enum Feature : uint32_t {
@@ -43,6 +43,15 @@ struct PairView {
   int64_t batch_stride, head_stride, query_stride, key_stride;
 };
 
+struct TiledMask {
+  const void* states;
+  const void* patterns;
+  const void* query_lists;
+  const void* key_lists;
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+  int32_t batch, heads, query_tiles, key_tiles, pattern_count, has_fixed_diagonal, diagonal;
+};
+
 struct Side {
   const void* spans;
   const void* cu_seqlens;
@@ -74,6 +83,7 @@ struct Params {
   Rows lse, lse_residual, out_residual, row_max, d_lse;
   Statistics statistics;
   PairView bias, d_bias, mask;
+  TiledMask tiled;
   Side queries, keys;
   PageTable pages;
   Splits splits;

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "fp8.h"
+#include "mask.h"
 #include "splits.h"
 
 namespace te_rocm::triton {
@@ -61,6 +62,7 @@ LaunchList::LaunchList(const Problem& problem, Pass pass)
 LaunchList LaunchList::for_pass(const Problem& problem, Pass pass) {
   LaunchList list(problem, pass);
   list.add_descriptions();
+  if (list.params_.features & kMask) list.add_mask_passes(pass);
   if (is_fp8(problem)) {
     list.add_fp8(pass);
   } else if (pass == NVTE_ATTN_BACKWARD) {
@@ -100,6 +102,12 @@ LaunchList LaunchList::for_cast(const Problem& cast) {
 
 void LaunchList::add_descriptions() {
   if (params_.features & kSequences) add({&find(Kernel::kDescribeSequences), problem_.batch + 1});
+}
+
+void LaunchList::add_mask_passes(Pass pass) {
+  if (problem_.mask.data) add({&find(Kernel::kClassifyMask), params_.tiled.pattern_count});
+  add({&find(Kernel::kListMaskTiles), list_count(params_.tiled, pass)});
+  mask_bytes_ = place_in_workspace(problem_, params_.tiled, nullptr);
 }
 
 const Image& LaunchList::find(Kernel kernel, uint32_t extra_features) const {
@@ -210,11 +218,12 @@ size_t LaunchList::splits_bytes() const {
 }
 
 size_t LaunchList::workspace_bytes() const {
-  return statistics_bytes() + splits_bytes() + 2 * span_table_bytes();
+  return mask_bytes_ + statistics_bytes() + splits_bytes() + 2 * span_table_bytes();
 }
 
 void LaunchList::run(void* workspace, void* stream) {
   if (auto* bytes = static_cast<std::byte*>(workspace)) {
+    if (mask_bytes_) bytes += place_in_workspace(problem_, params_.tiled, bytes);
     params_.statistics.records = bytes;
     bytes += statistics_bytes();
     const auto* outs = reinterpret_cast<float*>(bytes);

@@ -37,6 +37,7 @@ class LaunchList {
   void add_backward();
   void add_fp8(Pass pass);
   void add_descriptions();
+  void add_mask_passes(Pass pass);
   size_t statistics_bytes() const;
   size_t span_table_bytes() const;
   size_t splits_bytes() const;
@@ -46,6 +47,7 @@ class LaunchList {
   const ImageLibrary& library_;
   Params params_;
   uint32_t possible_holes_;  // kHoles if a padding mask could have some
+  size_t mask_bytes_ = 0;
   int64_t split_records_ = 0, split_channels_ = 0;
   std::vector<Step> steps_;
 };

@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "mask.h"
+
 namespace te_rocm::triton {
 namespace {
 
@@ -108,7 +110,6 @@ void describe_scores(const Problem& problem, FeatureSurvey& survey, Params& para
   survey.need_if(problem.bias_type == NVTE_POST_SCALE_BIAS, kPostScaleBias);
   survey.need_if(problem.bias_type == NVTE_ALIBI, kAlibi);
   survey.need_if(problem.softcap > 0, kSoftcap);
-  survey.need_if(problem.mask.data, kMask);
   survey.need_if(problem.dtype == kNVTEFloat32 && !problem.allow_tf32, kExactFp32);
 
   const bool scales_early = problem.bias_type != NVTE_NO_BIAS || problem.softcap > 0 ||
@@ -126,6 +127,8 @@ void describe_scores(const Problem& problem, FeatureSurvey& survey, Params& para
                          static_cast<int32_t>(shape[2]), static_cast<int32_t>(shape[3])};
   }
   params.mask = FeatureSurvey::pair_view(problem.mask);
+  params.tiled = tiled_mask_of(problem);
+  survey.need_if(params.tiled.batch, kMask);
   params.query_extent = pair_extent(problem.queries);
   params.key_extent = pair_extent(problem.keys);
   params.alibi_slopes = problem.alibi_slopes;

@@ -2,6 +2,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(ck_cpu OBJECT
   backend.cpp
+  work/mask.cpp
   work/padding.cpp
   work/relay.cpp
   work/schedule.cpp

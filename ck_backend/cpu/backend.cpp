@@ -77,9 +77,9 @@ class CpuBackend final : public Backend {
 
   Needs takes(const Problem&) const override {
     return kNeedFp32 | kNeedEmptyTensors | kNeedLengths | kNeedPaddingMask | kNeedPages |
-           kNeedWindow | kNeedMask | kNeedPreScaleBias | kNeedPostScaleBias | kNeedAlibi |
-           kNeedSoftcap | kNeedSinks | kNeedDropout | kNeedMaxLogit | kNeedLseGradient |
-           kNeedDeterminism;
+           kNeedWindow | kNeedMask | kNeedTiledMask | kNeedPreScaleBias | kNeedPostScaleBias |
+           kNeedAlibi | kNeedSoftcap | kNeedSinks | kNeedDropout | kNeedMaxLogit |
+           kNeedLseGradient | kNeedDeterminism;
   }
 
   Plan plan(const Call& call) const override {

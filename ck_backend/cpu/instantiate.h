@@ -11,7 +11,7 @@
 //   transpose          of kLanes vectors
 //   multiply_low       the 64-bit products of the low halves of Longs
 //   store_low_halves   of two Longs, the second 8 words after the first
-//   load_bytes, load_bf16, load_fp16, store_bf16, store_fp16
+//   load_bf16, load_fp16, store_bf16, store_fp16
 //   pair, interleave_bf16, copy_bf16   if kPack is 2; see isa/bf16_words.h
 #pragma once
 

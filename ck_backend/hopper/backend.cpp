@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/mask_tiles.h"
 #include "decode/launch.h"
 #include "fp8/launch.h"
 #include "launch.h"
@@ -68,6 +69,15 @@ bool decodes(const Call& call) {
 // The kernels divide these by each other.
 bool is_moderate(float factor) { return factor > 1e-12f && factor < 1e12f; }
 
+// A mask of pairs is itself larger than its lists.
+bool lists_outgrow_tokens(const Problem& p) {
+  if (has_mask_of_pairs(p) || !(features_of(p) & kMask)) return false;
+  constexpr int64_t kAlwaysAllowed = 64 << 20;
+  const int64_t bytes_of_query = keys_in_view(p) * sizeof(Visit) / (kMaskTile * kWarpgroupRows);
+  return bytes_of_query > p.heads * p.head_dim_qk * kElementBytes &&
+         bytes_of_query * pair_extent(p.queries) > kAlwaysAllowed;
+}
+
 const Image* image_for(const Call& call) {
   const Problem& p = call.problem;
   if (is_fp8(p)) return find_fp8_image(p, call.pass);
@@ -94,6 +104,9 @@ std::vector<std::string> refusals_of(const Call& call) {
   }
   refuse_if(p.pages.table && !(decodes(call) && p.pages.size % kPageRowMultiple == 0),
             "reads a paged KV cache only when decoding, and in pages of a multiple of 8 tokens");
+  refuse_if(decodes(call) && features_of(p) & kMask, "decodes with cu_seqlens, not with a mask");
+  refuse_if(lists_outgrow_tokens(p),
+            "would list the tiles of this padding mask in more memory than q takes");
   refuse_if(has_dense_bias(p) && element_count(p.bias) == 0, "takes no empty tensors");
   if (is_fp8(p)) {
     refuse_if(p.fp8.qkv_dtype != kNVTEFloat8E4M3, "FP8 takes q, k and v only as e4m3");
@@ -119,6 +132,7 @@ std::vector<std::string> refusals_of(const Call& call) {
 std::string describe_missing_image(const Problem& problem) {
   std::string features;
   for (const auto& [bit, name] : {std::pair{kBias, "a bias"},
+                                  {kMask, "a mask"},
                                   {kAlibi, "ALiBi"},
                                   {kSoftcap, "softcap"},
                                   {kDropout, "dropout"}}) {
@@ -146,8 +160,9 @@ class HopperBackend final : public Backend {
     return images().empty() ? images_absence() : "";
   }
 
-  Needs takes(const Problem&) const override {
-    return kNeedFp8 | kNeedLengths | kNeedPages | kNeedWindow | kNeedPreScaleBias |
+  Needs takes(const Problem& problem) const override {
+    const Needs masks = is_fp8(problem) ? 0 : kNeedPaddingMask | kNeedMask | kNeedTiledMask;
+    return masks | kNeedFp8 | kNeedLengths | kNeedPages | kNeedWindow | kNeedPreScaleBias |
            kNeedPostScaleBias | kNeedAlibi | kNeedSoftcap | kNeedSinks | kNeedDropout |
            kNeedMaxLogit | kNeedLseGradient | kNeedDeterminism;
   }

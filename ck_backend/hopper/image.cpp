@@ -5,6 +5,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "core/mask_tiles.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::hopper {
@@ -20,7 +21,9 @@ void* Image::function(int device, const char* symbol, int shared_bytes) const {
 }
 
 uint32_t features_of(const Problem& problem) {
-  return (problem.bias_type == NVTE_ALIBI ? kAlibi : kPlain) |
+  const bool has_mask =
+      has_mask_of_pairs(problem) || problem.queries.padding_mask || problem.keys.padding_mask;
+  return (has_mask ? kMask : kPlain) | (problem.bias_type == NVTE_ALIBI ? kAlibi : kPlain) |
          (has_dense_bias(problem) ? kBias : kPlain) | (problem.softcap > 0 ? kSoftcap : kPlain) |
          (DropoutRate(problem.dropout).threshold > 0 ? kDropout : kPlain);
 }

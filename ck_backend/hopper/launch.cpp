@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "mask/launch.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::hopper {
@@ -34,6 +35,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
       workspace_(workspace),
       params_(params_of(problem, round)) {
   if (problem.d_bias.data) reserve_bias_sums();
+  if (has_mask()) reserve_mask_bits(problem, params_.mask, workspace_);
   const int64_t row_bytes = (image.head_dim_qk + image.head_dim_v) * kElementBytes;
   const int64_t wave =
       is_backward_ ? kBackwardWave : wave_of_queries(problem, image.own_rows(), row_bytes);
@@ -42,6 +44,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   blocks_ = persistent_blocks(problem, params_.schedule);
   if (tile_count(params_.schedule) > blocks_ || is_ordered())
     params_.claimed_tiles = workspace_.reserve<int32_t>(kMostSweeps);
+  if (has_mask()) reserve_lists(problem, image, blocks_, params_, workspace_);
   if (!is_backward_) return;
 
   params_.query_tiles =
@@ -70,7 +73,8 @@ int64_t Launch::bias_slots() const {
 }
 
 int64_t Launch::most_tiles() const {
-  return std::max(tile_count(params_.schedule), tile_count(params_.query_tiles));
+  return std::max({tile_count(params_.schedule), tile_count(params_.query_tiles),
+                   visit_capacity(params_), params_.mask.tiled.pattern_count});
 }
 
 void Launch::run(void* stream) {
@@ -85,7 +89,8 @@ void Launch::run(void* stream) {
   if (has_dense_bias(p)) params_.bias.map = bias_map(p, query_rows);
 
   const Launcher launcher{p.device_index, stream};
-  launcher.prepare(params_, is_backward_);
+  if (!has_mask() || params_.schedule.list) launcher.prepare(params_, is_backward_);
+  if (has_mask()) make_lists(launcher, params_);
   if (!is_backward_) return launcher.sweep(image_, blocks_, &params_);
 
   const Image& passes = companion(image_, "query_passes", kPlain);

@@ -19,6 +19,7 @@ class Launch {
  private:
   void reserve_bias_sums();
   int64_t bias_slots() const;
+  bool has_mask() const { return image_.features & kMask; }
   bool is_ordered() const { return is_backward_ && problem_.deterministic; }
 
   const Problem& problem_;

@@ -118,12 +118,13 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
   if (problem.queries.cu_seqlens || problem.keys.cu_seqlens) {
     schedule.list = workspace.reserve<Tile>(schedule.capacity);
     schedule.list_size = workspace.reserve<int32_t>(1);
-    wave = kListedTilesPerWave;
   }
+  const bool spans_batch = schedule.list || features_of(problem) & kMask;
+  if (spans_batch) wave = kListedTilesPerWave;
   if (is_ordered) wave *= kOrderedWaveFactor;
   schedule.heads = of_keys ? problem.kv_heads : problem.heads;
   schedule.heads_per_wave =
-      round_up(ceil_div(wave, schedule.list ? schedule.capacity : schedule.tiles),
+      round_up(ceil_div(wave, spans_batch ? schedule.capacity : schedule.tiles),
                of_keys ? 1 : problem.heads / problem.kv_heads);
   // A bias is larger than K and V, so sharing it in L2 counts for more.
   schedule.batch_first = !schedule.list && has_dense_bias(problem) && problem.bias.shape[0] == 1;

@@ -5,6 +5,7 @@
 
 #include <transformer_engine/attention_views.h>
 
+#include "mask/mask_params.h"
 #include "runtime/tensor_map.h"
 
 namespace te_rocm::hopper {
@@ -16,7 +17,8 @@ enum Feature : uint32_t {
   kSoftcap = 2,
   kDropout = 4,
   kBias = 8,
-  kAny = 16
+  kMask = 16,  // of pairs or of padding
+  kAny = 32
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -36,6 +38,23 @@ struct Span {
 struct alignas(16) Tile {
   int32_t entry, start;
   Span queries, keys;
+};
+
+// Own row r sees the streamed rows r + lowest to r + highest.
+struct Band {
+  int32_t lowest, highest;
+  int32_t begin, end;  // the streamed rows that some token of the tile sees
+};
+
+struct Work {
+  Tile tile;
+  // begin is rounded down to a streamed tile, and there is always at least one. With a mask, it is
+  // the place of the first in Mask::visits.
+  Band band;
+  int32_t batch, head;
+  int32_t steps;   // streamed tiles, for keys over all query heads of the group
+  bool is_last;    // Nothing is left, and the other fields mean nothing.
+  bool has_holes;  // among the tile's own rows
 };
 
 struct Side {
@@ -118,6 +137,8 @@ struct Params {
   float fixed_sink;
   uint32_t dropout_threshold;
   float dropout_rescale;
+
+  Mask mask;
 };
 
 constexpr int padded_to_panels(int channels) {

@@ -7,6 +7,7 @@
 
 #include <transformer_engine/attention.h>
 
+#include "core/mask_tiles.h"
 #include "core/routes.h"
 #include "tensor_view.h"
 
@@ -199,6 +200,15 @@ class ProblemReader {
     problem_.window_right = integer(field<"window_right">(source));
     problem_.bottom_right = field<"bottom_right">(source).cast<bool>();
     problem_.mask = pairs(field<"mask">(source), "attention_mask");
+    if (const py::handle tiles = field<"mask_tiles">(source); !tiles.is_none()) {
+      const TensorView bits(field<"mask_patterns">(source), "attention_mask");
+      require_shape(bits.rank == 2 && bits.shape[1] == kPatternWords &&
+                        bits.last_axis_is_adjacent() &&
+                        (bits.shape[0] <= 1 || bits.stride[0] == kPatternWords),
+                    "attention_mask");
+      problem_.tiled_mask = {pairs(tiles, "attention_mask"),
+                             static_cast<const uint32_t*>(bits.data), bits.shape[0]};
+    }
   }
 
   void read_scores(py::handle source) {

@@ -74,7 +74,7 @@ uint8_t features_of(const Call& call) {
       has_dense_bias(p),
       is_backward && p.d_bias.data,
       p.bias_type == NVTE_ALIBI,
-      p.mask.data || p.queries.padding_mask || p.keys.padding_mask,
+      has_mask_of_pairs(p) || p.queries.padding_mask || p.keys.padding_mask,
       p.softcap > 0,
       p.dropout > 0,
       is_backward && p.deterministic};

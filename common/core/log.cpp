@@ -32,14 +32,19 @@ std::string describe(const Sequences& side) {
                 side.padding_mask != nullptr ? "(padding_mask)" : "");
 }
 
+std::string describe_mask(const Problem& p) {
+  if (p.tiled_mask.tiles.data) return "tiles" + describe(p.tiled_mask.tiles.shape);
+  return p.mask.data ? describe(p.mask.shape) : "none";
+}
+
 std::string describe(const Problem& p) {
   return concat("device=", p.device_type == NVTE_ATTN_CPU ? "cpu" : concat("gpu:", p.device_index),
                 " dtype=", dtype_name(p.dtype), " batch=", p.batch, " heads=", p.heads, "/",
                 p.kv_heads, " head_dim=", p.head_dim_qk, "/", p.head_dim_v,
                 " queries=", describe(p.queries), " keys=", describe(p.keys), " window=(",
                 p.window_left, ",", p.window_right, ") bottom_right=", p.bottom_right,
-                " mask=", p.mask.data != nullptr ? describe(p.mask.shape) : "none",
-                " bias=", kBiasNames[p.bias_type], has_dense_bias(p) ? describe(p.bias.shape) : "",
+                " mask=", describe_mask(p), " bias=", kBiasNames[p.bias_type],
+                has_dense_bias(p) ? describe(p.bias.shape) : "",
                 " softmax=", kSoftmaxNames[p.softmax_type], " scale=", p.scale,
                 " softcap=", p.softcap, " dropout=", p.dropout, " deterministic=", p.deterministic);
 }

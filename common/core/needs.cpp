@@ -11,7 +11,7 @@ struct Row {
   const char* refusal;
 };
 
-static_assert(sizeof(Problem) == offsetof(Problem, fp8) + sizeof(Problem::fp8),
+static_assert(sizeof(Problem) == offsetof(Problem, tiled_mask) + sizeof(Problem::tiled_mask),
               "Give the new field a row, or every backend would ignore it. Then name it here.");
 
 using P = const Problem&;
@@ -29,6 +29,7 @@ constexpr Row kRows[] = {
     {kNeedWindow, [](P p) { return p.window_left >= 0 || p.window_right >= 0; },
      "takes no causal mask and no window"},
     {kNeedMask, [](P p) { return !!p.mask.data; }, "takes no arbitrary mask"},
+    {kNeedTiledMask, [](P p) { return !!p.tiled_mask.tiles.data; }, "takes no mask in tiles"},
     {kNeedPreScaleBias, [](P p) { return p.bias_type == NVTE_PRE_SCALE_BIAS; },
      "takes no pre-scale bias"},
     {kNeedPostScaleBias, [](P p) { return p.bias_type == NVTE_POST_SCALE_BIAS; }, "takes no bias"},

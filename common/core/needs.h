@@ -31,6 +31,7 @@ enum : Needs {
   kNeedMaxLogit = 1 << 14,
   kNeedLseGradient = 1 << 15,
   kNeedDeterminism = 1 << 16,
+  kNeedTiledMask = 1 << 17,
 };
 
 Needs needs_of(const Problem& problem);

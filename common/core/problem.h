@@ -56,6 +56,10 @@ inline bool has_whole_vectors(const Rows& residual) {
   return (address | residual.batch_stride | residual.head_stride | residual.row_stride) % 8 == 0;
 }
 
+constexpr bool has_mask_of_pairs(const Problem& problem) {
+  return problem.mask.data || problem.tiled_mask.tiles.data;
+}
+
 // How far this side reaches in a bias, a mask or a dropout mask.
 constexpr int64_t pair_extent(const Sequences& side) {
   return side.packed ? side.max_length : side.rows;
@@ -70,7 +74,7 @@ constexpr bool is_decoding(const Problem& problem) {
   return problem.queries.max_length <= kMaxDecodingQueries &&
          problem.keys.max_length >= kMinDecodingKeys && problem.dtype != kNVTEFloat32 &&
          problem.head_dim_qk <= 256 && problem.head_dim_v <= 256 && problem.dropout == 0 &&
-         !has_dense_bias(problem) && problem.mask.data == nullptr;
+         !has_dense_bias(problem) && !has_mask_of_pairs(problem);
 }
 
 // Where packed sequences start; null on a dense side.

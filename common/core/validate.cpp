@@ -91,7 +91,7 @@ void validate_side(const char* name, Sequences& side, const Problem& problem, Pu
           ".cu_seqlens is null; expected [batch + 1] cumulative lengths on a packed side");
   require(side.padding_mask == nullptr, name,
           ".padding_mask is set on a packed side; expected it only on a dense one");
-  const bool indexes_pairs = has_dense_bias(problem) || problem.mask.data != nullptr ||
+  const bool indexes_pairs = has_dense_bias(problem) || has_mask_of_pairs(problem) ||
                              problem.dropout > 0 || purpose == Purpose::kDropoutMask;
   if (!indexes_pairs) side.max_length = std::min(side.max_length, side.rows);
   require_range(side.max_length, 0, kMaxRows, name, ".max_length");

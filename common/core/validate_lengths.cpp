@@ -96,6 +96,21 @@ void validate_pages(const Problem& problem, void* stream) {
   }
 }
 
+void validate_tiles(const NVTEAttnTiledMask& mask) {
+  const auto& [data, shape, stride] = mask.tiles;
+  for (int64_t row = 0; row < shape[0] * shape[1] * shape[2]; ++row) {
+    const int32_t* const tiles = static_cast<const int32_t*>(data) +
+                                 row / shape[2] / shape[1] * stride[0] +
+                                 row / shape[2] % shape[1] * stride[1] + row % shape[2] * stride[2];
+    for (int64_t column = 0; column < shape[3]; ++column) {
+      const int32_t tile = tiles[column * stride[3]];
+      require(tile >= NVTE_ATTN_TILE_SHOWN && tile < mask.pattern_count, "tiled_mask.tiles has ",
+              tile, "; expected -1 for hidden, -2 for shown, or one of ", mask.pattern_count,
+              " patterns");
+    }
+  }
+}
+
 }  // namespace
 
 void validate_sequence_lengths(const Problem& problem, void* stream) {
@@ -105,6 +120,7 @@ void validate_sequence_lengths(const Problem& problem, void* stream) {
   const bool has_masks = problem.queries.padding_mask || problem.keys.padding_mask;
   if (problem.pages.table && (problem.device_type == NVTE_ATTN_CPU || !has_masks))
     validate_pages(problem, stream);
+  if (problem.device_type == NVTE_ATTN_CPU) validate_tiles(problem.tiled_mask);
 }
 
 }  // namespace te_rocm

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/errors.h"
+#include "core/mask_tiles.h"
 #include "core/validate.h"
 
 namespace te_rocm {
@@ -106,10 +107,11 @@ class TensorChecker {
                access, Presence::kOptional);
   }
 
-  void pairs(const char* name, Pairs& pairs, int64_t bytes, Access access) const {
+  // A tensor with an element for each square of `tile` queries and keys.
+  void pairs(const char* name, Pairs& pairs, int64_t bytes, Access access, int64_t tile = 1) const {
     const Axes shape = axes_of(pairs.shape);
-    const Axes full{{problem_.batch, problem_.heads, pair_extent(problem_.queries),
-                     pair_extent(problem_.keys)}};
+    const Axes full{{problem_.batch, problem_.heads, ceil_div(pair_extent(problem_.queries), tile),
+                     ceil_div(pair_extent(problem_.keys), tile)}};
     for (int axis = 0; axis < 4; ++axis) {
       require(shape[axis] == 1 || shape[axis] == full[axis], name, " has shape ", shape,
               "; expected ", full, ", with 1 allowed on any axis");
@@ -262,6 +264,21 @@ void validate_sinks(const TensorChecker& check, const Problem& problem) {
   }
 }
 
+void validate_tiled_mask(const TensorChecker& check, Problem& problem) {
+  auto& [tiles, patterns, pattern_count] = problem.tiled_mask;
+  if (tiles.data == nullptr) {
+    problem.tiled_mask = {};
+    return;
+  }
+  require_absent("mask", problem.mask.data, "tiled_mask is absent");
+  check.pairs("tiled_mask.tiles", tiles, sizeof(int32_t), Access::kRead, NVTE_ATTN_TILE_SIZE);
+  require(pattern_count >= 0 && pattern_count <= INT32_MAX, "tiled_mask.pattern_count is ",
+          pattern_count, "; expected 0 to ", INT32_MAX);
+  check.array("tiled_mask.patterns", patterns, Presence::kRequired, pattern_count * kPatternWords);
+  require(reinterpret_cast<uintptr_t>(patterns) % 16 == 0, "tiled_mask.patterns is at ", patterns,
+          "; expected an address aligned to 16 bytes");
+}
+
 void validate_visibility(const TensorChecker& check, Problem& problem) {
   using enum Presence;
   const Sequences &queries = problem.queries, &keys = problem.keys;
@@ -283,6 +300,7 @@ void validate_visibility(const TensorChecker& check, Problem& problem) {
   } else {
     check.pairs("mask", problem.mask, 1, Access::kRead);
   }
+  validate_tiled_mask(check, problem);
 }
 
 }  // namespace

@@ -25,10 +25,19 @@ def test_random_call(device, draw):
         check(case, general)
 
 
+def test_random_blocks(device, draw):
+    case = draw_masked_case(draw)
+    general = Target.general(device)
+    calls = check(case, Target(None, device))
+    if any(call.backend != general.backend for call in calls):
+        check(case, general)
+
+
 def test_unfused_takes_the_same_calls(device, request):
     seed = request.config.getoption("draw_seed")
     for number in range(40):
-        check(draw_case(f"{seed}.{number}").but(dropout=0.0), Target("unfused", device))
+        draw = draw_masked_case if number % 3 == 0 else draw_case
+        check(draw(f"{seed}.{number}").but(dropout=0.0), Target("unfused", device))
 
 
 def draw_case(name):
@@ -47,6 +56,14 @@ def draw_case(name):
         if rng.random() < (0.07 if is_tidy else 0.3):
             case = case.but(**feature(rng, case))
     return case.but(layout=_draw_layout(rng, case, is_tidy))
+
+
+def draw_masked_case(name):
+    """Any of those calls, under a mask of random blocks in either form."""
+    case, rng = draw_case(f"{name} masked"), random.Random(f"{name} blocks")
+    sizes = [128, 128, 128, 256, 64, rng.randint(1, 200)]
+    blocks = {"mask_blocks": (rng.choice(sizes), rng.choice(sizes))}
+    return case.but(**_mask(rng, case), **blocks, as_block_mask=rng.random() < 0.5)
 
 
 def _draw_tidy_shapes(rng):

@@ -26,6 +26,11 @@ static NVTEAttnProblem good_problem(void) {
   return p;
 }
 
+static void add_tiled_mask(NVTEAttnProblem* p) {
+  static int32_t first_pattern = 0;
+  p->tiled_mask.tiles = (NVTEAttnPairs){&first_pattern, {1, 1, 1, 1}, {0, 0, 0, 0}};
+}
+
 static void add_bias(NVTEAttnProblem* p) {
   p->bias_type = NVTE_POST_SCALE_BIAS;
   p->bias = (NVTEAttnPairs){input, {1, 1, ROWS, ROWS}, {0, 0, ROWS, 1}};
@@ -104,6 +109,12 @@ static void check_tensors(void) {
   REFUSES(BACKWARD, "expected that of bias", add_bias(&p), p.d_bias.shape[2] = 1);
   REFUSES(BACKWARD, "do not overlap", add_bias(&p), p.d_bias.stride[3] = 0);
   REFUSES(FORWARD, "mask has shape [0, 0, 0, 0]", p.mask.data = bytes);
+  REFUSES(FORWARD, "tiled_mask.tiles has shape [1, 1, 3, 1]", add_tiled_mask(&p),
+          p.tiled_mask.tiles.shape[2] = 3);
+  REFUSES(FORWARD, "tiled_mask.patterns is null", add_tiled_mask(&p),
+          p.tiled_mask.pattern_count = 1);
+  REFUSES(FORWARD, "tiled_mask.tiles has 0", add_tiled_mask(&p));
+  REFUSES(FORWARD, "mask is set", add_tiled_mask(&p), p.mask = p.tiled_mask.tiles);
   REFUSES(FORWARD, "alibi_slopes is set", p.alibi_slopes = input);
 }
 

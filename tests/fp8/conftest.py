@@ -8,7 +8,7 @@ from transformer_engine_rocm._base import tracing
 
 
 def _device_of(gpu):
-    if gpu == "cuda" and not formats.has_kernels(torch.device("cuda")):
+    if gpu == "cuda" and not formats.family_of(torch.device("cuda")):
         pytest.skip("this GPU has no FP8 kernels")
     with serving(gpu) as device:
         yield device

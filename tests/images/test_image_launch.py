@@ -30,6 +30,7 @@ CALLS = {
     "bias": BIAS,
     "bias_dropout": {**BIAS, "dropout": 0.1},
     "scored": {"softcap": 5.0, "bias_type": "alibi"},
+    "masked": {"mask_shape": "b1qk"},
     "featured": {
         **BIAS,
         "dropout": 0.1,

@@ -35,6 +35,9 @@ class Case:
     gives_max_seqlen: bool = True
     # Shapes are spelt like "b1qk": the axes of [b, h, q, k], with 1 where one broadcasts.
     mask_shape: str | None = None
+    # The mask is drawn in hidden, partial and full blocks of so many queries and keys.
+    mask_blocks: tuple[int, int] | None = None
+    as_block_mask: bool = False
 
     bias_type: str = "no_bias"
     bias_shape: str = "1hqk"

@@ -6,6 +6,7 @@ import random
 
 import torch
 
+from .blocks import draw_blocks
 from .case import Case
 from .formula import Sequence, Tokens, as_bhsd, take_pairs
 from .layouts import LAYOUTS, stored_transposed
@@ -23,13 +24,15 @@ class Inputs:
     slopes: torch.Tensor | None
     rng_state: torch.Tensor | None
     length_arguments: dict
+    block_mask: object = None  # What is passed in place of `mask`
 
     def arguments(self):
         """The keyword arguments of `te.attention`."""
         case = self.case
+        mask = self.mask if self.block_mask is None else self.block_mask
         return {
             **self.length_arguments,
-            **({} if self.mask is None else {"attention_mask": self.mask}),
+            **({} if mask is None else {"attention_mask": mask}),
             "q": self.tensors["q"],
             "k": self.tensors["k"],
             "v": self.tensors["v"],
@@ -203,18 +206,31 @@ def make_inputs(case, device):
     }
     (d_out,) = LAYOUTS[case.d_out_layout](make.rows(queries, query_tokens, case.heads, head_dim_v))
 
-    d_lse = mask = slopes = rng_state = None
+    d_lse = mask = block_mask = slopes = rng_state = None
     if case.lse:
         d_lse = make.rows(queries, query_tokens, case.heads, 1, dtype=torch.float32)
         d_lse = (d_lse if case.format == "thd" else as_bhsd(d_lse, case.format))[..., 0]
     if case.mask_shape or case.mask_type == "arbitrary":
         shape = _spelt(pairs_shape, case.mask_shape or "b1qk")
         mask = make.pairs((make.uniform(*shape) < 0.3) | (make.uniform(*shape[:3], 1) < 0.1))
+        if case.mask_blocks and 0 not in pairs_shape:
+            mask, block_mask = draw_blocks(mask, case, pairs_shape, make.uniform)
+            mask = make.pairs(mask)
     if case.slopes:
         slopes = 0.5 * make.uniform(*(case.batch, case.heads)[-len(case.slopes) :])
     if case.dropout:
         rng_state = torch.tensor([rng.getrandbits(62), rng.getrandbits(62)], device=device)
     lengths = _length_arguments(case, padding, queries, keys, device)
     return Inputs(
-        case, sequences, pairs_shape, tensors, d_out, d_lse, mask, slopes, rng_state, lengths
+        case,
+        sequences,
+        pairs_shape,
+        tensors,
+        d_out,
+        d_lse,
+        mask,
+        slopes,
+        rng_state,
+        lengths,
+        block_mask,
     )

@@ -11,6 +11,8 @@ from transformer_engine_rocm._attention import head_count, row_count
 # The widest heads of Q and V that Hopper's kernels have for each set of features.
 HOPPER_HEADS = {
     (): 256,
+    ("mask",): 256,
+    ("dropout", "mask"): 128,
     ("softcap",): 256,
     ("bias",): 128,
     ("alibi",): 128,
@@ -53,13 +55,12 @@ def must_take(backend, problem):
 
 
 def _is_ordinary(problem):
-    """16 bits, tensors that vector loads can read, and no mask tensor or pages."""
+    """16 bits, tensors that vector loads can read, and no pages."""
     tensors = (problem.q, problem.k, problem.v)
-    absent = (problem.mask, problem.padding_q, problem.padding_kv, problem.page_table)
     return (
         problem.q.dtype != torch.float32
         and all(_is_aligned(tensor) for tensor in tensors)
-        and all(tensor is None for tensor in absent)
+        and problem.page_table is None
         and 1e-12 < problem.scale < 1e12
     )
 
@@ -76,11 +77,13 @@ def _is_aligned(tensor):
 
 
 def _features(problem):
+    masks = (problem.mask, problem.mask_tiles, problem.padding_q, problem.padding_kv)
     used = {
         "bias": problem.bias is not None,
         "alibi": problem.bias_type == "alibi",
         "softcap": problem.softcap > 0,
         "dropout": problem.dropout > 0,
+        "mask": any(mask is not None for mask in masks),
     }
     return tuple(name for name, is_used in used.items() if is_used)
 
@@ -96,6 +99,8 @@ def _is_deterministic(problem):
 
 def _hopper_takes(problem):
     widest = HOPPER_HEADS.get(_features(problem), 0)
+    if "mask" in _features(problem) and _lengths(problem)[0] <= 16:  # It may be decoding.
+        return False
     if (bias := problem.bias) is not None:
         has_lengths = problem.cu_seqlens_q is not None or problem.cu_seqlens_kv is not None
         if not _is_aligned(bias) or bias.shape[2:] != _lengths(problem):

@@ -44,7 +44,7 @@ def test_fp8_ends_at_the_loss_of_bf16(example, capsys):
     in_fp8 = train(example, *arguments, "--fp8")
     kernel = r"(aotriton \(|ck-v3 \(hopper_)fp8_"
     if not re.search(rf"forward +{kernel}.*\nbackward +{kernel}", capsys.readouterr().out):
-        assert not formats.has_kernels(torch.device("cuda"))
+        assert not formats.family_of(torch.device("cuda"))
         pytest.skip("this GPU has no FP8 kernels")
     in_bf16 = train(example, *arguments)
     assert statistics.fmean(in_fp8[-30:]) == pytest.approx(

@@ -15,6 +15,7 @@ from .._base.checks import (
     check_tensor,
 )
 from .._base.internals import is_any_autocast_enabled
+from .block_mask import is_block_mask, tiles_of
 from .masks import parse_mask_type, resolve_window
 from .padding import (
     WHOLE_ROWS,
@@ -101,7 +102,8 @@ def describe(
     sequences = WHOLE_ROWS
     packed_q, packed_kv = q_format == "thd", kv_format == "thd"
     may_share = not is_cross and rows_q == rows_kv
-    if mask_type.padding and attention_mask is not None and not (packed_q or packed_kv):
+    has_blocks = attention_mask is not None and is_block_mask(attention_mask)
+    if mask_type.padding and not (attention_mask is None or has_blocks or packed_q or packed_kv):
         sequences = padding_masks(attention_mask, q, batch, rows_q, rows_kv, may_share)
         if cu_seqlens[0] is not None or cu_seqlens[1] is not None:
             sequences = within_lengths(sequences, cu_seqlens, q, batch, rows_q, rows_kv, may_share)
@@ -121,15 +123,17 @@ def describe(
 
     max_seqlen_q = longest_length("q", max_seqlen_q, bias, attention_mask) if packed_q else None
     max_seqlen_kv = longest_length("kv", max_seqlen_kv, bias, attention_mask) if packed_kv else None
-    mask = None
+    masks: tuple[Tensor | None, ...] = (None, None, None)
     has_mask = attention_mask is not None or mask_type.name == "arbitrary"
     if has_mask or bias is not None or bias_type != "no_bias" or alibi_slopes is not None:
         extent_q = rows_q if max_seqlen_q is None else max_seqlen_q
         extent_kv = rows_kv * key_shares if max_seqlen_kv is None else max_seqlen_kv
         pairs = (batch, heads, extent_q, extent_kv)
-        if has_mask:
+        if has_blocks:
+            masks = (None, *tiles_of(attention_mask, q, pairs))  # type: ignore[arg-type]
+        elif has_mask:
             mask = check_tensor("attention_mask", attention_mask, q, (torch.bool,))
-            mask = check_broadcast("attention_mask", mask, pairs, _PAIR_AXES)
+            masks = (check_broadcast("attention_mask", mask, pairs, _PAIR_AXES), None, None)
         bias, alibi_slopes = _check_bias(bias_type, bias, alibi_slopes, q, pairs)
     if softmax_type != "vanilla" or softmax_offset is not None:
         softmax_offset = _check_sinks(softmax_type, softmax_offset, q, heads)
@@ -148,7 +152,7 @@ def describe(
         or (softmax_offset is not None and softmax_offset.requires_grad)
     )
     # Keywords would cost every call 2 µs, and Python builds a display of over 30 items slowly.
-    tensors = (q, k, v, bias, softmax_offset, mask, *sequences, alibi_slopes, rng_state)
+    tensors = (q, k, v, bias, softmax_offset, *masks, *sequences, alibi_slopes, rng_state)
     settings = (
         q_format,
         kv_format,

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from .problem import Problem
+
 
 class Verdict(NamedTuple):
     """One backend's answer for one pass. It can run the pass if it gives no reasons."""
@@ -31,12 +33,30 @@ def list_refusals(verdicts: list[Verdict]) -> str:
     return "".join(f"\n  {each.backend}: {'; '.join(each.reasons)}" for each in forward)
 
 
+def describe_mask(problem: Problem) -> str:
+    kinds = []
+    if problem.mask is not None:
+        kinds.append(f"a dense tensor {list(problem.mask.shape)}, read into tiles in each pass")
+    if problem.mask_tiles is not None:
+        kinds.append(f"a BlockMask, in {list(problem.mask_tiles.shape)} tiles")
+    if problem.window_left >= 0:
+        kinds.append(f"a window of ({problem.window_left}, {problem.window_right})")
+    elif problem.window_right >= 0:
+        kinds.append(f"causal from the {'bottom right' if problem.bottom_right else 'top left'}")
+    if problem.padding_q is not None or problem.padding_kv is not None:
+        kinds.append("a padding mask")
+    if problem.cu_seqlens_q is not None or problem.cu_seqlens_kv is not None:
+        kinds.append("lengths")
+    return "; ".join(kinds) or "none"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     """Every backend's verdict on a call, in order of preference. It prints as a table."""
 
     verdicts: tuple[Verdict, ...]
     orders: tuple[Order, ...] = ()
+    mask: str = "none"  # What hides pairs, in words
 
     @property
     def forward(self) -> str | None:
@@ -60,6 +80,7 @@ class Explanation:
             rows.append((each.direction, each.backend, status, first))
             rows.extend(("", "", "", reason) for reason in others)
         lines = ["{:<10}{:<10}{:<9}{}".format(*row) for row in rows]
+        lines += [f"Mask: {self.mask}"] * (self.mask != "none")
         for direction, kind, table, times in self.orders:
             if table is not None:
                 lines += [f"The {direction}'s order is from {table}:", f"  {kind} -> {times}"]

@@ -11,7 +11,7 @@ from .._base.internals import is_in_dual_level, run_at_trace_time
 from .._base.tracing import is_transformed, warn_once
 from . import route
 from .arguments import autocast_input
-from .explanation import Explanation, Verdict
+from .explanation import Explanation, Verdict, describe_mask
 from .fused import passes
 from .fused.cast import cast, layouts_of
 from .fused.formats import FP8_DTYPES, dtype_on
@@ -80,11 +80,11 @@ def explain_in_fp8(mode: str, problem: Problem) -> Explanation:
     if refused := _refusals(problem, dtype):
         reasons = tuple(line.strip() for line in refused.strip().splitlines())
         verdict = Verdict("forward", "fp8", False, "", reasons)
-        return Explanation((verdict, *plain.verdicts), plain.orders)
+        return Explanation((verdict, *plain.verdicts), plain.orders, plain.mask)
     verdicts, _ = ask_selector(problem, problem.q.dtype, problem.q.device, dtype)
     if problem.d_out_format is None:
         verdicts += [each for each in plain.verdicts if each.direction == "backward"]
-    return Explanation(tuple(verdicts))
+    return Explanation(tuple(verdicts), mask=describe_mask(problem))
 
 
 @run_at_trace_time

@@ -16,6 +16,7 @@ FEATURES = {
     "a bias or ALiBi": ("bias", "bias_type", "alibi_slopes"),
     "sinks": ("softmax_offset", "softmax_type"),
     "an arbitrary mask": ("mask",),
+    "a BlockMask": ("mask_tiles", "mask_patterns"),
     "a padding mask": ("padding_q", "padding_kv"),
     "lengths": ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"),
     "a paged KV cache": ("page_table",),

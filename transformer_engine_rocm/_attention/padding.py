@@ -1,16 +1,20 @@
 """Checks the arguments that say where the tokens lie: padding masks and cumulative lengths."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
 import torch
 from torch import Tensor
 
 from .._base.checks import check_integer, check_shape, check_tensor
+from .block_mask import is_block_mask
 from .masks import MaskType
 from .sequences import check_offsets, require_lengths
 
-AttentionMask: TypeAlias = Tensor | Sequence[Tensor | None] | None
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+AttentionMask: TypeAlias = Union[Tensor, "BlockMask", Sequence[Tensor | None], None]
 # The cu_seqlens of the queries and of the keys, and then their padded ones.
 Offsets: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
@@ -142,11 +146,14 @@ def given_lengths(
     return Sequences(None, None, cu_q, cu_kv, padded_q, padded_kv), batch
 
 
-def longest_length(side: str, given: int | None, bias: object, mask: object) -> int | None:
+def longest_length(side: str, given: int | None, bias: object, mask: Any) -> int | None:
     """A packed side's longest length: as given, or as far as a bias or a mask reaches."""
     if given is not None:
         return check_integer(f"max_seqlen_{side}", given, 0)
     axis = -2 if side == "q" else -1
+    if is_block_mask(mask):
+        length: int = mask.shape[axis]
+        return length
     for pairs in (bias, mask):
         if isinstance(pairs, Tensor) and pairs.ndim >= -axis and pairs.shape[axis] != 1:
             return pairs.shape[axis]

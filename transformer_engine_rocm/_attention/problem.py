@@ -44,6 +44,8 @@ class Problem(NamedTuple):
 
     # Other tensors.
     mask: Booleans = None
+    mask_tiles: Integers = None  # A BlockMask, as the two parts of `tiled_mask`
+    mask_patterns: Integers = None
     padding_q: Booleans = None  # [b or 1, 1, 1, rows]
     padding_kv: Booleans = None
     cu_seqlens_q: Integers = None

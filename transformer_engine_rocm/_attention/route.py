@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.extension import native
 from .._base.internals import run_at_trace_time
 from .._base.tracing import warn_once
-from .explanation import Explanation, Verdict, list_refusals
+from .explanation import Explanation, Verdict, describe_mask, list_refusals
 from .fused import passes
 from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
 from .plain import flash, unfused
@@ -32,7 +32,7 @@ def explain(problem: Problem) -> Explanation:
         for direction in ("forward", "backward")[: 1 + problem.needs_backward]:
             verdicts.append(Verdict(direction, backend, chosen, "" if reasons else kernel, reasons))
     verdicts.sort(key=lambda each: each.direction != "forward")
-    return Explanation(tuple(verdicts), tuple(orders))
+    return Explanation(tuple(verdicts), tuple(orders), describe_mask(problem))
 
 
 def attend(problem: Problem) -> Result:

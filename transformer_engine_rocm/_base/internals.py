@@ -21,6 +21,7 @@ current_backward = torch._C._current_graph_task_id
 disable_dynamo = _disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_batched = torch._C._functorch.is_batchedtensor
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 is_jit_tracing = torch._C._is_tracing
 pytree = _pytree
@@ -57,8 +58,27 @@ def is_in_dual_level() -> bool:
 
 def exists_only_in_dispatcher(cotangent: Tensor | None) -> bool:
     """True of those of `is_grads_batched`, and of autograd's zeros."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return cotangent is not None and (is_batched(cotangent) or cotangent._is_zerotensor())
+    is_mapped = torch._C._functorch.is_legacy_batchedtensor
+    return cotangent is not None and (is_mapped(cotangent) or cotangent._is_zerotensor())
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def indexing_under_vmap() -> Any:
+    """The mode in which FlexAttention lets a rule index a tensor with its scalar arguments."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+def size_known_at_run_time(least: int) -> Any:
+    """For a fake kernel. `new_dynamic_size` would break the graph unless `fullgraph` is set."""
+    from torch._library.fake_impl import allocate_size
+
+    allocate: Any = allocate_size
+    return allocate(torch.library.get_ctx()._shape_env, least)
 
 
 def example_of(size: Any, unknown: int) -> int:

@@ -25,6 +25,11 @@ def is_eager(*tensors: Any) -> bool:
     return not (dispatch_mode_count() or are_transforms_active() or is_jit_tracing())
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, and does not run now."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform is running the call, outside torch.compile."""
     return not torch.compiler.is_compiling() and are_transforms_active()

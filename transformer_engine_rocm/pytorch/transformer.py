@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
-from .._attention import parse_mask_type
+from .._attention import AttentionMask, parse_mask_type
 from .._base.checks import check_number, check_option
 from .._base.replay import keep_settings
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
@@ -207,11 +207,11 @@ class TransformerLayer(CompositeModule, RotatingModule):
     def forward(
         self,
         hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
+        attention_mask: AttentionMask = None,
         self_attn_mask_type: str | None = None,
         window_size: Window | None = None,
         encoder_output: torch.Tensor | None = None,
-        enc_dec_attn_mask: TensorOrPair | None = None,
+        enc_dec_attn_mask: AttentionMask = None,
         enc_dec_attn_mask_type: str | None = None,
         enc_dec_window_size: Window | None = None,
         is_first_microbatch: bool | None = None,

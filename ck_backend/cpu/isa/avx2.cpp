@@ -52,10 +52,6 @@ struct Avx2 {
     _mm256_storeu2_m128(to + 8, to, Vec(_mm256_permute4x64_pd(mixed, 0xd8)));
   }
 
-  static Ints load_bytes(const uint8_t* from) {
-    return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
-  }
-
   static Vec load_bf16(const void* from) {
     return Vec(Bits(_mm256_cvtepu16_epi32(load_halves(from))) << 16);
   }

@@ -60,10 +60,6 @@ struct Avx512Vectors {
     vec<Isa>(to) = _mm512_permutex2var_ps(Vec(a), __m512i(even), Vec(b));
   }
 
-  static Ints load_bytes(const void* from) {
-    return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i_u*>(from))));
-  }
-
   static Vec load_bf16(const void* from) { return Vec(widen(from) << 16); }
   static void store_bf16(Vec values, void* to) {
     store_halves(_mm512_cvtepi32_epi16(__m512i(round_to_bf16<Bits>(values))), to);

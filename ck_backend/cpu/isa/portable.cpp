@@ -52,8 +52,6 @@ struct Portable {
     std::memcpy(to + 8, halves + 2, 8);
   }
 
-  static Ints load_bytes(const uint8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
-
   static Vec load_bf16(const void* from) { return Vec(load_halves(from) << 16); }
   static void store_bf16(Vec values, void* to) { store_halves(round_to_bf16<Bits>(values), to); }
 

@@ -57,18 +57,19 @@ class BackwardWorker {
     }
     if (!problem_.d_q.data && !wants_key_gradients()) return;
     const int64_t slot = relay.join(chunk);
-    for_each_block(chunk.keys, geometry_.tiling.keys, [&](Range keys) {
+    for_each_block(chunk.keys, geometry_.tiling.keys, [&](Range offered) {
+      const Range keys = seen_by_any(states_, count, offered);
       // Siblings may see more of the block, and the last of them writes it all.
-      const int64_t first = keys.begin - keys.begin % geometry_.tiling.keys;
+      const int64_t first = offered.begin - offered.begin % geometry_.tiling.keys;
       const Range shared =
           chunk.sequence->keys_seen().within({first, first + geometry_.tiling.keys});
       const Range span = shared.rounded_out(kKeyGranule<Isa>);
-      begin_keys(chunk, span, keys);
-      for (int64_t n = 0; n < count; ++n) {
+      if (!keys.empty()) begin_keys(chunk, span, keys);
+      for (int64_t n = 0; n < count && !keys.empty(); ++n) {
         const Tile<Isa> tile(states_[n].block, keys);
         if (tile.rows) propagate(states_[n], tile, tile.keys.begin - span.begin);
       }
-      if (wants_key_gradients()) finish_keys(chunk, span, shared, relay, slot);
+      if (wants_key_gradients()) finish_keys(chunk, span, shared, !keys.empty(), relay, slot);
     });
     relay.leave(chunk, slot);
     for (int64_t n = 0; n < count && problem_.d_q.data; ++n) finish(states_[n]);
@@ -110,6 +111,10 @@ class BackwardWorker {
     if (problem_.d_q.data) {
       geometry_.qk.stack_transposed(gradients_.key_rows, span.size(), spare_, key_columns_);
     }
+    clear_shares(span);
+  }
+
+  void clear_shares(Range span) {
     clear<Isa>(d_keys_, 1, span.size() * d_keys_.pitch);
     clear<Isa>(d_values_, 1, span.size() * d_values_.pitch);
   }
@@ -175,10 +180,13 @@ class BackwardWorker {
     }
   }
 
-  void finish_keys(const Chunk& chunk, Range span, Range shared, Relay& relay, int64_t slot) {
+  void finish_keys(const Chunk& chunk, Range span, Range shared, bool has_shares, Relay& relay,
+                   int64_t slot) {
     const bool is_first = chunk.earlier_keys.within(shared).empty();
     const bool is_last = chunk.later_keys.within(shared).empty();
     if (!is_first) relay.wait_for_earlier(chunk, slot, shared.begin);
+    if (!has_shares && !is_first && !is_last) return relay.pass_to_later(chunk, slot, shared.begin);
+    if (!has_shares) clear_shares(span);
     const Side& side = chunk.sequence->keys;
     const auto deliver = [&](const Rows& tensor, const Channels<Isa>& channels, Matrix shares,
                              int64_t column, float factor) {

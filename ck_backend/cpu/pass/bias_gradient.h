@@ -100,7 +100,8 @@ class BiasWorker {
     gradients_.load_queries(queries_, block, staged_, spare_);
     for_each_block(seen, tiling_.keys, [&](Range keys) {
       const Tile<Isa> tile(block, keys);
-      gradients_.load_keys(block.sequence->keys, kv_head, tile.keys, keys);
+      if (!tile.rows) return;
+      gradients_.load_keys(block.sequence->keys, kv_head, tile.keys, tile.seen);
       gradients_.compute(queries_, tile, 0);
       for (int64_t lane = 0; lane < tile.lanes; lane += Isa::kLanes) {
         const typename Gradients<Isa>::Column column(gradients_, queries_, lane);

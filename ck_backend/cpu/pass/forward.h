@@ -48,7 +48,9 @@ class ForwardWorker {
   void run(const Chunk& chunk) {
     const int64_t count = chunk.blocks.size();
     for (int64_t n = 0; n < count; ++n) begin(states_[n], schedule_.block(chunk, n));
-    for_each_block(chunk.keys, geometry_.tiling.keys, [&](Range keys) {
+    for_each_block(chunk.keys, geometry_.tiling.keys, [&](Range offered) {
+      const Range keys = seen_by_any(states_, count, offered);
+      if (keys.empty()) return;
       const Range span = keys.rounded_out(kKeyGranule<Isa>);
       pack_keys(geometry_.v, problem_.v, chunk, keys, staged_);
       geometry_.v.stack_transposed(staged_, span.size(), spare_, value_columns_);

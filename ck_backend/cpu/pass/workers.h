@@ -34,6 +34,14 @@ int64_t state_bytes(const Geometry<Isa>& geometry) {
   return counter.used();
 }
 
+// Narrows keys to about those that any of the blocks sees.
+template <class State>
+Range seen_by_any(const State* states, int64_t count, Range keys) {
+  Range seen;
+  for (int64_t n = 0; n < count; ++n) seen = seen.joined(states[n].block.seen_among(keys));
+  return seen;
+}
+
 template <class State, class Isa>
 State* take_states(Arena& arena, const Geometry<Isa>& geometry, int64_t count) {
   State* states = arena.take<State>(count);

@@ -217,7 +217,7 @@ struct Tile {
   Tile(const QueryBlock& block, Range offered)
       : block(block),
         lanes(lanes_of<Isa>(block)),
-        seen(block.sequence->keys_seen_by(block.rows).within(offered)),
+        seen(block.seen_among(offered)),
         keys(seen.empty() ? Range{} : seen.rounded_out(kKeyGranule<Isa>)),
         rows(keys.size()) {}
 
@@ -226,14 +226,5 @@ struct Tile {
   const Range seen, keys;  // `keys` pads `seen`
   const int64_t rows;
 };
-
-// Calls visit(keys) for the part of `range` in each block of `size` keys.
-template <class Visit>
-void for_each_block(Range range, int64_t size, const Visit& visit) {
-  if (range.empty()) return;
-  for (int64_t first = range.begin / size * size; first < range.end; first += size) {
-    visit(range.within({first, first + size}));
-  }
-}
 
 }  // namespace te_rocm::cpu

@@ -15,8 +15,8 @@ class Scores {
   Scores(Arena& arena, const Geometry<Isa>& geometry)
       : problem_(geometry.problem),
         words_(geometry.qk.words),
-        has_addends_(has_dense_bias(problem_) || problem_.mask.data),
-        plain_(!has_addends_ && problem_.bias_type == NVTE_NO_BIAS && problem_.softcap == 0 &&
+        has_addends_(has_dense_bias(problem_)),
+        plain_(problem_.bias_type == NVTE_NO_BIAS && problem_.softcap == 0 &&
                problem_.scale >= FLT_MIN),
         staged_(geometry.matrix(arena, has_addends_ ? Isa::kLanes : 0, geometry.tiling.keys)),
         addends_(geometry.matrix(arena, has_addends_ ? geometry.tiling.keys : 0, Isa::kLanes)),
@@ -31,46 +31,45 @@ class Scores {
       adjust(tile, lane);
     }
     if (!is_interior(tile)) hide_edges(tile);
+    if (const MaskTile mask = tile.block.mask_tile(tile.keys.begin); mask.pattern) {
+      hide_pattern(tile, mask);
+    }
   }
 
  private:
-  // Reads bias and mask for one vector of queries. What padded queries would read stays 0.
+  // Reads the bias for one vector of queries. What padded queries would read stays 0.
   void read_addends(const Tile<Isa>& tile, int64_t lane) const {
     const Range keys{tile.keys.begin, tile.seen.end};
+    const Pairs& bias = problem_.bias;
+    const int64_t bytes = element_bytes(problem_.dtype);
     for (int64_t n = 0; n < Isa::kLanes; ++n) {
       const int64_t query = tile.block.first + lane + n;
-      const auto offset = [&](const Pairs& pairs) {
-        return tile.block.sequence->queries.batch * pairs.stride[0] +
-               tile.block.head * pairs.stride[1] + query * pairs.stride[2] +
-               keys.begin * pairs.stride[3];
-      };
-      float* row = staged_.at(n);
-      const bool real = tile.block.is_token(query), biased = real && has_dense_bias(problem_);
-      if (!biased || keys.size() < tile.rows) clear<Isa>(staged_.from(n), 1, tile.rows);
-      if (biased) {
-        const Pairs& bias = problem_.bias;
-        const int64_t bytes = element_bytes(problem_.dtype);
-        const std::byte* from = static_cast<const std::byte*>(bias.data) + offset(bias) * bytes;
-        if (bias.stride[3] == 1 && query + Isa::kLanes < tile.block.rows.end) {
-          prefetch(from + Isa::kLanes * bias.stride[2] * bytes, keys.size() * bytes);
-        }
-        read_row<Isa>(problem_.dtype, from, bias.stride[3], keys.size(), row);
+      const bool real = tile.block.is_token(query);
+      if (!real || keys.size() < tile.rows) clear<Isa>(staged_.from(n), 1, tile.rows);
+      if (!real) continue;
+      const int64_t offset = tile.block.sequence->queries.batch * bias.stride[0] +
+                             tile.block.head * bias.stride[1] + query * bias.stride[2] +
+                             keys.begin * bias.stride[3];
+      const std::byte* from = static_cast<const std::byte*>(bias.data) + offset * bytes;
+      if (bias.stride[3] == 1 && query + Isa::kLanes < tile.block.rows.end) {
+        prefetch(from + Isa::kLanes * bias.stride[2] * bytes, keys.size() * bytes);
       }
-      if (const Pairs& mask = problem_.mask; real && mask.data) {
-        hide_masked(static_cast<const uint8_t*>(mask.data) + offset(mask), mask.stride[3],
-                    keys.size(), row);
-      }
+      read_row<Isa>(problem_.dtype, from, bias.stride[3], keys.size(), staged_.at(n));
     }
     transpose<Isa>(staged_, Isa::kLanes, tile.rows, addends_);
   }
 
-  static void hide_masked(const uint8_t* mask, int64_t stride, int64_t count, float* row) {
-    int64_t key = 0;
-    for (; stride == 1 && key + Isa::kLanes <= count; key += Isa::kLanes) {
-      Vec<Isa>& addend = vec<Isa>(row + key);
-      addend = Isa::load_bytes(mask + key) != 0 ? splat<Isa>(-kInfinity) : addend;
+  void hide_pattern(const Tile<Isa>& tile, MaskTile mask) const {
+    for (int64_t lane = 0; lane < tile.lanes; lane += Isa::kLanes) {
+      for_each_block(tile.keys, kKeysPerWord, [&](Range keys) {
+        typename Isa::Ints words;
+        std::memcpy(&words, mask.words(tile.block.first + lane, keys.begin), sizeof words);
+        for (int64_t key = keys.begin; key < keys.end; ++key) {
+          Vec<Isa>& score = vec<Isa>(values.at(key - tile.keys.begin, lane));
+          score = (words & int32_t(1u << key % kKeysPerWord)) != 0 ? splat<Isa>(-kInfinity) : score;
+        }
+      });
     }
-    for (; key < count; ++key) row[key] = mask[key * stride] ? -kInfinity : row[key];
   }
 
   // Turns one vector of queries' products into scores.

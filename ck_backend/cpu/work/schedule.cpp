@@ -39,7 +39,7 @@ Side locate_packed(const Sequences& side, int64_t batch, int64_t batches, const 
   return {{0, length}, {taken - start, next - start}, batch, start, nullptr};
 }
 
-Sequence locate(const Problem& problem, int64_t batch, const Sequence* previous) {
+Sequence locate(const Problem& problem, const Mask& mask, int64_t batch, const Sequence* previous) {
   const auto find = [&](const Sequences& side, const Side* before) {
     return side.packed ? locate_packed(side, batch, problem.batch, before)
                        : locate_dense(side, batch);
@@ -48,8 +48,12 @@ Sequence locate(const Problem& problem, int64_t batch, const Sequence* previous)
   const Side keys = find(problem.keys, previous ? &previous->keys : nullptr);
   const int64_t diagonal = problem.bottom_right ? keys.tokens.end - queries.tokens.end
                                                 : keys.tokens.begin - queries.tokens.begin;
-  return {queries, keys, diagonal, window_reach(problem.window_left),
-          window_reach(problem.window_right)};
+  return {queries,
+          keys,
+          diagonal,
+          window_reach(problem.window_left),
+          window_reach(problem.window_right),
+          &mask};
 }
 
 }  // namespace
@@ -58,6 +62,7 @@ Schedule::Schedule(const Problem& problem, const Tiling& tiling, int64_t block_b
     : problem_(problem),
       block_rows_(tiling.queries),
       group_(problem.heads / problem.kv_heads),
+      mask_(problem, arena),
       entries_(arena.take<Entry>(problem.batch)) {
   const Sequences& queries = problem.queries;
   const int64_t most_blocks = ceil_div(longest(queries), block_rows_) * group_;
@@ -68,9 +73,11 @@ Schedule::Schedule(const Problem& problem, const Tiling& tiling, int64_t block_b
 }
 
 void Schedule::build() {
+  mask_.classify();
   double total_cost = 0;
   for (int64_t batch = 0; batch < problem_.batch; ++batch) {
-    entries_[batch].sequence = locate(problem_, batch, batch ? &sequence(batch - 1) : nullptr);
+    entries_[batch].sequence =
+        locate(problem_, mask_, batch, batch ? &sequence(batch - 1) : nullptr);
     total_cost += cost(sequence(batch)) * static_cast<double>(problem_.kv_heads);
   }
   const int64_t wanted_tasks =

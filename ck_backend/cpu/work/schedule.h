@@ -11,7 +11,7 @@ namespace te_rocm::cpu {
 
 // The tuning of one pass on one instruction set.
 struct Tiling {
-  int64_t queries, keys;  // A tile's size, in multiples of 32
+  int64_t queries, keys;  // A tile's size: 32, 64 or 128, so that it lies in one of a mask
   int64_t chunk_bytes;    // Scratch for the query blocks of a chunk
   int64_t skew;           // Words added to each scratch row, to spread columns over cache sets
 };
@@ -37,7 +37,7 @@ class Schedule {
   // A bound on block_number().
   int64_t max_blocks() const { return max_blocks_; }
 
-  // Finds the sequences; what follows needs it.
+  // Finds the sequences and reads the mask; what follows needs it.
   void build();
 
   int64_t tasks() const { return tasks_; }
@@ -63,6 +63,7 @@ class Schedule {
   const int64_t block_rows_, group_;
   int64_t capacity_, max_blocks_, tasks_ = 0, blocks_ = 0;
   bool may_have_siblings_;
+  const Mask mask_;
   Entry* entries_;
 };
 

@@ -7,22 +7,10 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "work/mask.h"
+#include "work/range.h"
 
 namespace te_rocm::cpu {
-
-struct Range {
-  int64_t begin = 0, end = 0;
-
-  bool empty() const { return end <= begin; }
-  int64_t size() const { return empty() ? 0 : end - begin; }
-  bool contains(int64_t index) const { return begin <= index && index < end; }
-  Range within(Range other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-  Range rounded_out(int64_t multiple) const {
-    return {begin / multiple * multiple, round_up(end, multiple)};
-  }
-};
 
 // One head's rows of a tensor, for one sequence.
 struct TokenRows {
@@ -74,6 +62,7 @@ struct Sequence {
   Side queries, keys;
   int64_t diagonal;     // Key i + diagonal is on the diagonal of query i.
   int64_t left, right;  // The window, with a huge value for no bound
+  const Mask* mask;
 
   Range keys_seen_by(Range rows) const {
     if (rows.empty()) return {};
@@ -94,6 +83,16 @@ struct QueryBlock {
 
   bool is_token(int64_t query) const {
     return rows.contains(query) && !sequence->queries.is_hole(query);
+  }
+
+  MaskTile mask_tile(int64_t key) const {
+    return sequence->mask->tile(sequence->queries.batch, head, first, key);
+  }
+
+  // Narrows keys, which lie in one tile of a mask, to about those that its queries see.
+  Range seen_among(Range keys) const {
+    const Range in_band = sequence->keys_seen_by(rows).within(keys);
+    return in_band.empty() ? Range{} : mask_tile(in_band.begin).shown_to(rows, in_band);
   }
 };
 

@@ -64,7 +64,7 @@ class Consumer {
       if constexpr (!kOfKeys) {
         read_record();
         minus_delta_ = OfQueries(record().minus_delta);
-        at_ = KeyCursor(work());
+        at_ = KeyCursor(p_, work());
       }
       d_scored_.clear();
       d_weighted_.clear();
@@ -194,7 +194,7 @@ class Consumer {
     }
 
     const Streamed& streamed = shared_.streamed()[step_];
-    ++step_, at_.advance();
+    ++step_, at_.advance(p_);
     const auto of_scores = [&] {
       return weighted_sum<E4M3, kPartChannels>(d_scored_, rounded_d_scores,
                                                *streamed.transposed_scored);

@@ -51,7 +51,7 @@ class Consumer {
   __device__ float unit() const { return fabsf(signed_unit_) > 0 ? fabsf(signed_unit_) : 1; }
 
   __device__ void open_tile() {
-    keys_ = KeyCursor(work());
+    keys_ = KeyCursor(p_, work());
     visibility_ = {work(), consumer_};
     signed_unit_ = score_unit(p_, work().batch, work().head);
     softmax_ = {};
@@ -135,7 +135,7 @@ class Consumer {
       });
     }
     weights_.round_from(scores);
-    keys_.advance();
+    keys_.advance(p_);
     ++step_;
   }
 

@@ -58,14 +58,14 @@ struct KeySlotCursor : KeyCursor {
   int head, slot;
 
   __device__ KeySlotCursor(const Fp8Params& p, const Work& work)
-      : KeyCursor(work),
+      : KeyCursor(p, work),
         head(work.head / p.heads_per_kv),
         slot(head * p.key_slots.per_head + start / kStreamedRows +
              (p.keys.starts
                   ? first_packed_slot(work.tile.keys, work.tile.entry, p.round, kStreamedRows)
                   : (work.batch - p.round.first) * p.key_slots.per_dense_entry)) {}
 
-  __device__ void advance(const Params&) { KeyCursor::advance(), ++slot; }
+  __device__ void advance(const Params& p) { KeyCursor::advance(p), ++slot; }
 };
 
 // Of the queries or of the keys.

@@ -119,14 +119,20 @@ struct Channel {
   Signals& signals;
 
   __device__ Buffer& operator[](uint32_t load) const { return buffers[load % kStages]; }
+  __device__ Barrier& filled(uint32_t load) const { return signals.filled[load % kStages]; }
 
   // Once the buffer is free, one lane calls copy(buffer, barrier) to start `bytes` of copies.
   template <typename Copy>
   __device__ void fill(uint32_t load, uint32_t bytes, Copy copy) const {
+    fill_through(filled(load), load, bytes, copy);
+  }
+
+  template <typename Copy>
+  __device__ void fill_through(Barrier& done, uint32_t load, uint32_t bytes, Copy copy) const {
     signals.emptied[load % kStages].wait(load / kStages + 1);
     if (is_elected()) {
-      signals.filled[load % kStages].arrive_expecting(bytes);
-      copy(buffers[load % kStages], signals.filled[load % kStages]);
+      done.arrive_expecting(bytes);
+      copy(buffers[load % kStages], done);
     }
   }
 
@@ -134,7 +140,7 @@ struct Channel {
   __device__ Barrier& expect(uint32_t load, uint32_t bytes) const {
     fill(load, bytes, [](Buffer&, Barrier&) {});
     __syncwarp();
-    return signals.filled[load % kStages];
+    return filled(load);
   }
 
   // Wakes the consumers with nothing.
@@ -144,7 +150,7 @@ struct Channel {
 
   // `never` is false, and ties the wait to whatever computed it.
   __device__ void wait(uint32_t load, bool never = false) const {
-    signals.filled[load % kStages].wait(load / kStages + never);
+    filled(load).wait(load / kStages + never);
   }
   __device__ void release(uint32_t load) const { release_if(true, load); }
   __device__ void release_if(bool condition, uint32_t load) const {

@@ -4,6 +4,7 @@
 // dQ needs both warpgroups' score gradients. It is computed one step late, from shared memory, so
 // that neither waits for the other, and is added to fp32 sums.
 #include "kernels/backward_operands.cuh"
+#include "mask/hidden.cuh"
 #include "parts/dropout.cuh"
 #include "parts/output.cuh"
 #include "parts/scores.cuh"
@@ -17,7 +18,8 @@ constexpr bool kIsCramped =
     kOfScores && kOfValues && kHeadDimQK + kHeadDimV > (kFeatures & kDropout ? 128 : 256);
 // Where registers are short, the scores' gradient is taken with the rounded weights.
 constexpr bool kKeepsExactWeights = !kIsCramped && kStreamedRows <= kWarpgroupRows;
-constexpr bool kPreloadsLse = kKeepsExactWeights && (kHeadDimQK <= 64 || kFeatures == kPlain);
+constexpr bool kPreloadsLse =
+    kKeepsExactWeights && (kHeadDimQK <= 64 || (kFeatures & ~kMask) == kPlain);
 
 constexpr bool kStartsValuesEarly = kOfValues && !(kFeatures & kDropout);
 
@@ -26,6 +28,8 @@ constexpr bool kStartsFromDelta = kOfValues && !(kFeatures & kDropout);
 
 // A key above this has all of its row's weight, to within the exponent's rounding.
 constexpr float kWholeWeight = 1 - 0x1p-14f;
+
+using Cursor = ConsumerCursor<true>;
 
 class Consumer {
  public:
@@ -42,7 +46,7 @@ class Consumer {
       diagonal_ = diagonal_of(p_, work().tile);
       d_k_.clear();
       d_v_.clear();
-      QueryCursor at(p_, work());
+      Cursor at(p_, work());
       int steps_left = work().steps;
       if constexpr (kOfScores) shared_.v().wait(tile_);
       take_step<true>(at, --steps_left == 0);
@@ -67,6 +71,7 @@ class Consumer {
 
  private:
   using Scores = Fragment<kStreamedRows>;
+  using Hidden = HiddenPairs<kStreamedRows, true>;
   using PackedScores = PackedFragment<kStreamedRows>;
 
   // The products keep shared memory so busy that a load takes hundreds of cycles. What a step needs
@@ -84,7 +89,7 @@ class Consumer {
   }
 
   template <bool kIsFirst>
-  __device__ void take_step(const QueryCursor& at, bool is_last) {
+  __device__ void take_step(Cursor& at, bool is_last) {
     PackedScores weights, d_scores;
     if constexpr (!kOfScores) {
       accumulate_values_alone(weights, at);
@@ -101,14 +106,16 @@ class Consumer {
     ++step_;
   }
 
-  __device__ void accumulate_values_alone(PackedScores& weights, const QueryCursor& at) {
+  __device__ void accumulate_values_alone(PackedScores& weights, Cursor& at) {
     static_assert(kOfScores || !(kFeatures & kDropout));
     Scores scores;
     const Preloaded preloaded = await_queries(at);
     start_scores(scores);
+    Hidden hidden;
+    hidden.gather(p_.mask, work(), consumer_, at);
     finish<0>(scores);
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores);
-    weigh(scores, at, preloaded, [](float, float, int, int) {});
+    weigh(scores, at, preloaded, hidden, [](float, float, int, int) {});
     weights.round_from(scores);
     start_value_gradient(weights);
     shared_.q().release(step_);
@@ -117,8 +124,7 @@ class Consumer {
   }
 
   // Gives the weights and the scores' gradient.
-  __device__ void differentiate(PackedScores& packed_weights, PackedScores& d_scores,
-                                const QueryCursor& at) {
+  __device__ void differentiate(PackedScores& packed_weights, PackedScores& d_scores, Cursor& at) {
     static_assert(!kIsCramped || !(kFeatures & kSoftcap));
     static_assert(!(kFeatures & kSoftcap) || kFeatures == kSoftcap);
     Scores weights, d_weights;
@@ -135,6 +141,8 @@ class Consumer {
     }
     constexpr bool kRunsBoth = kOfValues && !kIsCramped;
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
+    Hidden hidden;
+    hidden.gather(p_.mask, work(), consumer_, at);
     const uint32_t kept = kFeatures & kDropout ? draw_dropout(at) : 0;
     finish<kRunsBoth>(weights);
 
@@ -142,11 +150,11 @@ class Consumer {
       apply_softcap(p_, weights);
       finish<0>(d_weights);
       // The saturation makes the cap's derivative 0 for a hidden score.
-      weigh(weights, at, preloaded, [&](float capped, float ceiling, int half, int column) {
+      weigh(weights, at, preloaded, hidden, [&](float capped, float ceiling, int half, int column) {
         d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, ceiling));
       });
     } else {
-      weigh(weights, at, preloaded, [](float, float, int, int) {});
+      weigh(weights, at, preloaded, hidden, [](float, float, int, int) {});
     }
     const uint32_t whole = kFeatures & kDropout ? find_whole(weights) : 0;
     packed_weights.round_from(weights);
@@ -192,10 +200,11 @@ class Consumer {
     }
   }
 
-  __device__ Preloaded await_queries(const QueryCursor& at) {
+  __device__ Preloaded await_queries(Cursor& at) {
     Preloaded preloaded;
     if constexpr (kFeatures & kAlibi) preloaded.slope = alibi_slope(p_, batch_, at.head);
     shared_.q().wait(step_);
+    shared_.relay.hear(step_, at);
     preloaded.is_large = statistics().is_large;
 #pragma unroll
     for (int i = 0; i < kPreloadsLse * kStreamedRows / 4; ++i)
@@ -214,8 +223,8 @@ class Consumer {
   // Turns scores, capped already, into the forward's weights. Each score is first shown to
   // visit(score, 1, half, column); any further visit has infinity in place of the 1.
   template <typename Visit>
-  __device__ void weigh(Scores& scores, const QueryCursor& at, const Preloaded& preloaded,
-                        Visit visit) {
+  __device__ void weigh(Scores& scores, const Cursor& at, const Preloaded& preloaded,
+                        const Hidden& hidden, Visit visit) {
     if constexpr (kHasBias) {
       shared_.bias().wait(step_);
       shared_.bias()[step_].add_to<true>(scores, p_.bias, consumer_);
@@ -223,7 +232,8 @@ class Consumer {
     }
     if constexpr (kFeatures & kAlibi)
       apply_alibi(p_, scores, preloaded.slope, first_key_ - diagonal_ - at.start);
-    visibility_.apply(scores, work(), consumer_, at.start);
+    if constexpr (!kHasMask) visibility_.apply(scores, work(), consumer_, at.start);
+    hidden.apply(scores, at);
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
     if (preloaded.is_large) {
       const float* const large_lse = statistics().large_lse + fragment_first_column();
@@ -243,7 +253,7 @@ class Consumer {
   }
 
   // A bit for each of the thread's weights, drawn while the products run.
-  __device__ uint32_t draw_dropout(const QueryCursor& at) const {
+  __device__ uint32_t draw_dropout(const Cursor& at) const {
     static_assert(!(kFeatures & kDropout) || Scores::kSize <= 32);
     return dropout_.bits<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/image.cuh"
+#include "mask/scrub.cuh"
 #include "parts/bias.cuh"
 #include "parts/ordering.cuh"
 #include "parts/query_record.cuh"
@@ -59,6 +60,8 @@ struct Shared : Tiles {
   Barrier d_scores_swapped;
   Ordering ordering;
   WorkQueue work;
+  Relay relay;
+  Barrier landed;
 
   __device__ void init(const Params& p) {
     k_signals.init(kConsumerWarps + (kOfScores && p.d_q_turns ? Ordering::kUshers : 0));
@@ -69,6 +72,7 @@ struct Shared : Tiles {
     d_scores_swapped.init(kConsumerWarps);
     ordering.init();
     work.init();
+    if (kHasMask) landed.init(1);
   }
 
   __device__ KeyChannel k() { return {k_tiles, k_signals}; }
@@ -79,36 +83,45 @@ struct Shared : Tiles {
 };
 
 __device__ inline void load_tiles(const Params& p, Shared& shared) {
+  Scrubber scrubber(shared.landed);
   for (uint32_t tile = 0, step = 0;; ++tile) {
     const Work& work = shared.work.await(tile);
     if (work.is_last) return shared.k().close(tile);
     const Span &keys = work.tile.keys, &queries = work.tile.queries;
-    shared.k().fill(tile, sizeof(KeyTile), [&](KeyTile& k, Barrier& filled) {
+    const auto own_holes = [&] {
+      return Scrubber::holes_if(work.has_holes, p.mask.keys, work.batch, work.tile.start);
+    };
+    LoaderCursor<true> at(p, work);
+    scrubber.fill(shared.k(), tile, sizeof(KeyTile), own_holes(), [&](KeyTile& k, Barrier& filled) {
       k.load(p.k, keys, work.batch, work.head, work.tile.start, filled);
     });
 
-    QueryCursor at(p, work);
     for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
       shared.work.announce(left, left == work.steps);
-      shared.d_out().fill(step, sizeof(OutTile), [&](OutTile& d_out, Barrier& filled) {
-        d_out.load(p.d_out, queries, work.batch, at.head, at.start, filled);
-      });
-      shared.q().fill(step, sizeof(QueryTile) + sizeof(Statistics),
-                      [&](QueryTile& q, Barrier& filled) {
-                        q.load(p.q, queries, work.batch, at.head, at.start, filled);
-                        copy_bytes(&shared.statistics[step % kStreamedStages],
-                                   reinterpret_cast<Statistics*>(p.statistics) + at.slot,
-                                   sizeof(Statistics), filled);
-                      });
+      shared.relay.tell(step, at);
+      const uint32_t* const holes =
+          Scrubber::holes_if(at.has_holes, p.mask.queries, work.batch, at.start);
+      scrubber.fill(shared.d_out(), step, sizeof(OutTile), holes,
+                    [&](OutTile& d_out, Barrier& filled) {
+                      d_out.load(p.d_out, queries, work.batch, at.head, at.start, filled);
+                    });
+      scrubber.fill(shared.q(), step, sizeof(QueryTile) + sizeof(Statistics), holes,
+                    [&](QueryTile& q, Barrier& filled) {
+                      q.load(p.q, queries, work.batch, at.head, at.start, filled);
+                      copy_bytes(&shared.statistics[step % kStreamedStages],
+                                 reinterpret_cast<Statistics*>(p.statistics) + at.slot,
+                                 sizeof(Statistics), filled);
+                    });
       if constexpr (kHasBias) {
         shared.bias().fill(step, sizeof(StreamedBias), [&](StreamedBias& bias, Barrier& filled) {
           bias.load(p.bias, work.batch, at.head, at.start, work.tile.start, filled);
         });
       }
       if (kOfScores && left == work.steps) {
-        shared.v().fill(tile, sizeof(ValueTile), [&](ValueTile& v, Barrier& filled) {
-          v.load(p.v, keys, work.batch, work.head, work.tile.start, filled);
-        });
+        scrubber.fill(shared.v(), tile, sizeof(ValueTile), own_holes(),
+                      [&](ValueTile& v, Barrier& filled) {
+                        v.load(p.v, keys, work.batch, work.head, work.tile.start, filled);
+                      });
       }
     }
   }

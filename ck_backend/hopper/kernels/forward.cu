@@ -3,6 +3,8 @@
 // A step starts the scores of one key tile together with the weighted sum of the one before, and
 // runs the softmax under that sum. The steps run on from one query tile into the next.
 #include "kernels/image.cuh"
+#include "mask/hidden.cuh"
+#include "mask/scrub.cuh"
 #include "parts/bias.cuh"
 #include "parts/dropout.cuh"
 #include "parts/output.cuh"
@@ -41,12 +43,15 @@ struct Shared {
   KeyChannel::Signals k_signals;
   ValueChannel::Signals v_signals;
   WorkQueue work;
+  Relay relay;
+  Barrier landed;
 
   __device__ void init(const Params&) {
     q_signals.init(kConsumerWarps);
     k_signals.init(kConsumerWarps);
     v_signals.init(kConsumerWarps);
     work.init();
+    if (kHasMask) landed.init(1);
   }
 
   __device__ QueryChannel q() { return {q_tiles, q_signals}; }
@@ -54,18 +59,21 @@ struct Shared {
   __device__ ValueChannel v() { return {v_tiles, v_signals}; }
 };
 
+// Hiding a score also stops a NaN, so only the values need their holes cleared.
 __device__ void load_tiles(const Params& p, Shared& shared) {
+  Scrubber scrubber(shared.landed);
   for (uint32_t tile = 0, step = 0;; ++tile) {
     const Work& work = shared.work.await(tile);
     if (work.is_last) return shared.q().close(tile);
+    LoaderCursor<false> at(p, work);
     shared.q().fill(tile, sizeof(QueryTile), [&](QueryTile& q, Barrier& filled) {
       q.load(p.q, work.tile.queries, work.batch, work.head, work.tile.start, filled);
     });
 
     const int kv_head = work.head / p.heads_per_kv;
-    KeyCursor at(work);
-    for (int left = work.steps; left > 0; --left, ++step, at.advance()) {
+    for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
       shared.work.announce(left, left == work.steps);
+      shared.relay.tell(step, at);
       constexpr int kKeyBytes = sizeof(KeyTile) + kHasBias * sizeof(StreamedBias);
       shared.k().fill(step, kKeyBytes, [&](KeyTile& k, Barrier& filled) {
         k.load(p.k, work.tile.keys, work.batch, kv_head, at.start, filled);
@@ -74,7 +82,9 @@ __device__ void load_tiles(const Params& p, Shared& shared) {
                                                          work.tile.start, at.start, filled);
         }
       });
-      shared.v().fill(step, sizeof(ValueTile), [&](ValueTile& v, Barrier& filled) {
+      const uint32_t* const holes =
+          Scrubber::holes_if(at.has_holes, p.mask.keys, work.batch, at.start);
+      scrubber.fill(shared.v(), step, sizeof(ValueTile), holes, [&](ValueTile& v, Barrier& filled) {
         v.load(p.v, work.tile.keys, work.batch, kv_head, at.start, filled);
       });
     }
@@ -122,7 +132,7 @@ class Consumer {
   __device__ bool open_tile() {
     shared_.q().wait(tile_);
     if (work().is_last) return false;
-    keys_ = KeyCursor(work());
+    keys_ = {p_, work()};
     visibility_ = {work(), consumer_};
     if constexpr (kFeatures & kAlibi) {
       slope_ = alibi_slope(p_, work().batch, work().head);
@@ -152,6 +162,9 @@ class Consumer {
 
   template <bool kWithSum>
   __device__ void weigh() {
+    shared_.relay.hear(step_, keys_);
+    HiddenPairs<kStreamedRows, false> hidden;
+    hidden.gather(p_.mask, work(), consumer_, keys_);
     finish<kWithSum>(scores_);
     if constexpr (kHasBias)
       shared_.bias_tiles[step_ % kStreamedStages].add_to<false>(scores_, p_.bias, consumer_);
@@ -160,7 +173,8 @@ class Consumer {
 
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
     if constexpr (kFeatures & kAlibi) apply_alibi(p_, scores_, slope_, level_key_ - keys_.start);
-    visibility_.apply(scores_, work(), consumer_, keys_.start);
+    if constexpr (!kHasMask) visibility_.apply(scores_, work(), consumer_, keys_.start);
+    hidden.apply(scores_, keys_);
     softmax_.take_in(scores_, p_.unit, p_.peak_slack);
     if constexpr (kFeatures & kDropout) {
       dropout_.for_each<kStreamedRows, false>(work().batch * p_.heads + work().head,
@@ -173,7 +187,7 @@ class Consumer {
     // softmax. No total is negative, but asking makes the exponentials come first.
     scores_.pin();
     shared_.v().wait(step_, __any_sync(kWholeWarp, softmax_.total[0] + softmax_.total[1] < 0));
-    keys_.advance();
+    keys_.advance(p_);
     ++step_;
   }
 
@@ -203,7 +217,7 @@ class Consumer {
   const Turns<kConsumers> turns_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
-  KeyCursor keys_;
+  ConsumerCursor<false> keys_;
   float slope_;
   int level_key_;  // on the diagonal of the warpgroup's first query
   Visibility<kStreamedRows, false> visibility_;

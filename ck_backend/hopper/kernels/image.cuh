@@ -8,11 +8,14 @@ namespace te_rocm::hopper {
 inline constexpr int kHeadDimQK = IMAGE_HEAD_DIM_QK;
 inline constexpr int kHeadDimV = IMAGE_HEAD_DIM_V;
 inline constexpr uint32_t kFeatures = IMAGE_FEATURES;
+inline constexpr bool kHasMask = kFeatures & kMask;
 inline constexpr int kConsumers = IMAGE_CONSUMERS;  // warpgroups
 inline constexpr int kOwnRows = kConsumers * kWarpgroupRows;
 inline constexpr int kStreamedRows = IMAGE_STREAMED_ROWS;
 inline constexpr int kOwnStages = IMAGE_OWN_STAGES;
 inline constexpr int kStreamedStages = IMAGE_STREAMED_STAGES;
+
+static_assert(!kHasMask || (kOwnRows == kMaskTile && kMaskTile % kStreamedRows == 0));
 
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupThreads / 32;

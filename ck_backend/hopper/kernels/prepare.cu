@@ -2,11 +2,11 @@
 // their own lengths.
 #include "parts/checks.cuh"
 #include "parts/schedule.cuh"
+#include "parts/sort.cuh"
 
 namespace te_rocm::hopper {
 namespace {
 
-constexpr int kBuckets = 128;
 constexpr int kQueryPassBlock = 1;
 
 // Four buckets to each doubling of the rows that a tile visits, the longest first. Tiles that wait
@@ -14,7 +14,7 @@ constexpr int kQueryPassBlock = 1;
 __device__ int bucket_of(const Params& p, const Schedule& schedule, Tile tile) {
   if (p.d_q_turns) tile.start = 0;
   const Band band = band_of(p, tile, schedule.tile_rows, schedule.of_keys);
-  return kBuckets - 1 - (__float_as_int(band.end - band.begin + 1) - __float_as_int(1) >> 21);
+  return bucket_for<4>(band.end - band.begin + 1);
 }
 
 template <typename Visit>
@@ -32,26 +32,15 @@ __device__ void for_each_tile(const Params& p, const Schedule& schedule, Visit v
   }
 }
 
-// A counting sort. Only overlapping sequences, which are bad input, can overfill the list.
+// Only overlapping sequences, which are bad input, can overfill the list.
 __device__ void list_tiles(const Params& p, const Schedule& schedule) {
-  __shared__ uint32_t places[kBuckets];
   const uint32_t capacity = schedule.capacity;
-  if (threadIdx.x < kBuckets) places[threadIdx.x] = 0;
-  __syncthreads();
-  for_each_tile(p, schedule, [&](const Tile&, int bucket) { atomicAdd(&places[bucket], 1); });
-  __syncthreads();
-  uint32_t before = 0;
-  if (threadIdx.x <= kBuckets) {
-    for (int bucket = 0; bucket < threadIdx.x; ++bucket) before += places[bucket];
-  }
-  __syncthreads();
-  if (threadIdx.x < kBuckets) places[threadIdx.x] = before;
-  if (threadIdx.x == kBuckets) *schedule.list_size = min(before, capacity);
-  __syncthreads();
-  for_each_tile(p, schedule, [&](const Tile& tile, int bucket) {
-    const uint32_t place = atomicAdd(&places[bucket], 1);
-    if (place < capacity) schedule.list[place] = tile;
-  });
+  const uint32_t* const bucket_ends =
+      sort_into_buckets([&](auto visit) { for_each_tile(p, schedule, visit); },
+                        [&](const Tile& tile, uint32_t place) {
+                          if (place < capacity) schedule.list[place] = tile;
+                        });
+  if (threadIdx.x == 0) *schedule.list_size = min(bucket_ends[kBuckets - 1], capacity);
 }
 
 }  // namespace

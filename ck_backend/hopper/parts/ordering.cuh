@@ -33,7 +33,9 @@ class Ordering {
 
   // For one key tile, whose steps start at `step`.
   __device__ void usher(const Params& p, const Work& work, uint32_t step, int usher) {
-    if (usher < kQueryUshers) {
+    if (kHasMask) {
+      usher_along_list(p, work, step, usher);
+    } else if (usher < kQueryUshers) {
       usher_to_queries(p, work, step, usher);
     } else if (kHasBias && p.bias.turns) {
       usher_to_bias(p, work, step);
@@ -63,6 +65,16 @@ class Ordering {
       if (step % kQueryUshers != usher) continue;
       let_in(usher, step / kQueryUshers, p.d_q_turns + at.slot, at.start < shared_end ? number : 0,
              adds_only_zeros ? 0 : number + 1);
+    }
+  }
+
+  __device__ void usher_along_list(const Params& p, const Work& work, uint32_t step, int usher) {
+    static_assert(!kHasMask || !kHasBias);
+    ListCursor<true> at(p, work);
+    for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
+      if (step % kQueryUshers != usher) continue;
+      let_in(usher, step / kQueryUshers, p.d_q_turns + at.slot, at.turn,
+             at.pattern == NVTE_ATTN_TILE_HIDDEN ? 0 : work.tile.start / kOwnRows + 1);
     }
   }
 

@@ -33,8 +33,10 @@ template <typename Record, typename ShareOfRow>
 __device__ void record_statistics(const Params& p, const Work& work, int64_t slot,
                                   bool counts_as_large, ShareOfRow share_of_row) {
   const int row_in_tile = threadIdx.x / kThreadsPerRow;
-  const bool is_token = work.tile.start + row_in_tile < work.tile.queries.length;
   const int row = work.tile.queries.origin + work.tile.start + row_in_tile;
+  const Padding& padding = p.mask.queries;
+  const bool is_token = work.tile.start + row_in_tile < work.tile.queries.length &&
+                        !(padding.marks && padding.marks[work.batch * padding.batch_stride + row]);
   const auto read = [&](const NVTEAttnRows& column) {
     return is_token && column.data ? *row_address<float>(column, work.batch, work.head, row) : 0.0f;
   };

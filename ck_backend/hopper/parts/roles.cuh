@@ -3,6 +3,7 @@
 
 #include "isa/sync.cuh"
 #include "kernels/image.cuh"
+#include "mask/cursor.cuh"
 #include "parts/schedule.cuh"
 
 namespace te_rocm::hopper {
@@ -20,7 +21,8 @@ class WorkQueue {
     const int unclaimed = p.d_q_turns ? 0 : gridDim.x;
     int index = p.d_q_turns ? atomicAdd(p.claimed_tiles, 1) : blockIdx.x;
     for (uint32_t tile = 0;; ++tile) {
-      const Work& work = slots_[tile % kSlots] = work_at(p, p.schedule, index, kStreamedRows);
+      const Work& work = slots_[tile % kSlots] =
+          kHasMask ? listed_work_at(p, index) : work_at(p, p.schedule, index, kStreamedRows);
       described_.arrive();
       if (work.is_last) return;
       wanted_.wait(tile);

@@ -20,19 +20,13 @@ __device__ inline Span span_of(const Side& side, int entry, int batch) {
   return span;
 }
 
-// Own row r sees the streamed rows r + lowest to r + highest.
-struct Band {
-  int lowest, highest;
-  int begin, end;  // the streamed rows that some token of the tile sees
-};
-
 // The key that query 0 is level with.
 __device__ inline int diagonal_of(const Params& p, const Tile& tile) {
   return p.bottom_right ? tile.keys.length - tile.queries.length : 0;
 }
 
-__device__ inline Band band_of(const Params& p, const Tile& tile, int tile_rows, bool of_keys) {
-  const int diagonal = diagonal_of(p, tile);
+__device__ inline Band band_around(const Params& p, const Tile& tile, int diagonal, int tile_rows,
+                                   bool of_keys) {
   const int lowest = of_keys ? -diagonal - p.window_right : diagonal - p.window_left;
   const int highest = of_keys ? p.window_left - diagonal : diagonal + p.window_right;
   const int own_end = min(tile.start + tile_rows, (of_keys ? tile.keys : tile.queries).length);
@@ -42,41 +36,47 @@ __device__ inline Band band_of(const Params& p, const Tile& tile, int tile_rows,
   return {lowest, highest, begin, end};
 }
 
-struct Work {
-  Tile tile;
-  Band band;  // begin is rounded down to a streamed tile, and there is always at least one
-  int batch, head;
-  int steps;     // streamed tiles, for keys over all query heads of the group
-  bool is_last;  // Nothing is left, and the other fields mean nothing.
+__device__ inline Band band_of(const Params& p, const Tile& tile, int tile_rows, bool of_keys) {
+  return band_around(p, tile, diagonal_of(p, tile), tile_rows, of_keys);
+}
+
+// Of a batch entry of the round, where none has a length of its own.
+__device__ inline Tile dense_tile(const Params& p, int batch, int start) {
+  return {p.round.first + batch + 1,
+          start,
+          {0, p.queries.rows, p.queries.rows},
+          {0, p.keys.rows, p.keys.rows}};
+}
+
+struct Place {
+  int member;  // a head, or a head of a batch entry
+  int rank;    // among that member's tiles, from the longest
 };
 
 // Tiles go out in waves of a few heads, whose operands share the L2 cache. A wave starts with its
 // longest tiles, so that the GPU ends on short ones. The one incomplete wave comes first.
+__device__ inline Place place_in_waves(const Schedule& schedule, int countdown, int tiles,
+                                       int members) {
+  const int first_of_wave = countdown / tiles / schedule.heads_per_wave * schedule.heads_per_wave;
+  const int wave_size = min(schedule.heads_per_wave, members - first_of_wave);
+  const int place = countdown - first_of_wave * tiles;
+  return {first_of_wave + place % wave_size, tiles - 1 - place / wave_size};
+}
+
 __device__ inline Work work_at(const Params& p, const Schedule& schedule, int index,
                                int streamed_rows) {
   const int tiles = schedule.list ? *schedule.list_size : schedule.tiles;
-  const int heads = schedule.list ? schedule.heads : schedule.heads * p.round.count;
-  const int countdown = tiles * heads - 1 - index;
+  const int members = schedule.list ? schedule.heads : schedule.heads * p.round.count;
+  const int countdown = tiles * members - 1 - index;
   if (countdown < 0) return {.is_last = true};
-  const int first_of_wave = countdown / tiles / schedule.heads_per_wave * schedule.heads_per_wave;
-  const int wave_size = min(schedule.heads_per_wave, heads - first_of_wave);
-  const int place = countdown - first_of_wave * tiles;
-  const int member = first_of_wave + place % wave_size;
+  const auto [member, rank] = place_in_waves(schedule, countdown, tiles, members);
   const int inner = schedule.batch_first ? p.round.count : schedule.heads;
   const int batch = schedule.batch_first ? member % inner : member / inner;
   const int head = schedule.batch_first ? member / inner : member % inner;
-  const int rank = tiles - 1 - place / wave_size;
 
-  Tile tile;
-  if (schedule.list) {
-    tile = schedule.list[rank];
-  } else {
-    // Under a causal mask, late queries and early keys have most to do.
-    tile = {p.round.first + batch + 1,
-            (schedule.of_keys ? rank : tiles - 1 - rank) * schedule.tile_rows,
-            {0, p.queries.rows, p.queries.rows},
-            {0, p.keys.rows, p.keys.rows}};
-  }
+  // Under a causal mask, late queries and early keys have most to do.
+  const int start = (schedule.of_keys ? rank : tiles - 1 - rank) * schedule.tile_rows;
+  const Tile tile = schedule.list ? schedule.list[rank] : dense_tile(p, batch, start);
   Band band = band_of(p, tile, schedule.tile_rows, schedule.of_keys);
   band.begin -= band.begin % streamed_rows;
   band.end = max(band.end, 1);

@@ -1,21 +1,31 @@
 // The streamed tiles that an own tile visits. Loaders and consumers step through them with these.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/image.cuh"
+#include "mask/cursor.cuh"
 #include "parts/schedule.cuh"
 
 namespace te_rocm::hopper {
 
+// What a list says of each step, and a band never does.
+struct Unmasked {
+  static constexpr int pattern = NVTE_ATTN_TILE_SHOWN;
+  static constexpr bool has_holes = false;
+};
+
 // The key tiles that a query tile sees, from first to last.
-struct KeyCursor {
+struct KeyCursor : Unmasked {
   int start, end;
 
   KeyCursor() = default;
-  __device__ explicit KeyCursor(const Work& work) : start(work.band.begin), end(work.band.end) {}
+  __device__ KeyCursor(const Params&, const Work& work)
+      : start(work.band.begin), end(work.band.end) {}
 
   __device__ bool is_done() const { return start >= end; }
   __device__ bool is_last() const { return start + kStreamedRows >= end; }
-  __device__ void advance() { start += kStreamedRows; }
+  __device__ void advance(const Params&) { start += kStreamedRows; }
 };
 
 // The query tiles that see a key tile, for each head of its group.
@@ -24,7 +34,7 @@ struct KeyCursor {
 // before it. Neighbouring key tiles should also reach it at about the same time, while it is in L2.
 // Without a window they start together, and stay so by taking each query tile for all heads of the
 // group. With one they start apart, and stay closest by taking one head at a time.
-class QueryCursor {
+class QueryCursor : public Unmasked {
  public:
   int head, start, slot;
 
@@ -47,5 +57,12 @@ class QueryCursor {
  private:
   int run_, done_ = 0;  // steps of the inner loop
 };
+
+template <bool kOfKeys>
+using BandCursor = std::conditional_t<kOfKeys, QueryCursor, KeyCursor>;
+template <bool kOfKeys>
+using LoaderCursor = std::conditional_t<kHasMask, ListCursor<kOfKeys>, BandCursor<kOfKeys>>;
+template <bool kOfKeys>
+using ConsumerCursor = std::conditional_t<kHasMask, RelayedCursor, BandCursor<kOfKeys>>;
 
 }  // namespace te_rocm::hopper

@@ -112,6 +112,8 @@ typedef struct NVTEAttnProblem {
   bool needs_d_lse;
 
   NVTEAttnFp8 fp8;
+
+  NVTEAttnTiledMask tiled_mask; /* In place of mask; absent if its tiles are null. */
 } NVTEAttnProblem;
 
 /* A cast of a 16-bit tensor on a GPU to FP8. Start from zeros and set struct_size. */

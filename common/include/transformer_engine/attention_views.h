@@ -22,6 +22,17 @@ typedef struct NVTEAttnPairs {
   int64_t stride[4];
 } NVTEAttnPairs;
 
+enum { NVTE_ATTN_TILE_SIZE = 128, NVTE_ATTN_TILE_HIDDEN = -1, NVTE_ATTN_TILE_SHOWN = -2 };
+
+/* A mask in square tiles, indexed as NVTEAttnPairs is. A tile is hidden, shown, or has the number
+ * of its pattern. Bit b of a pattern's word [w][i] hides the tile's key 32 w + b from its query i.
+ * Bits past the last query or key mean nothing. */
+typedef struct NVTEAttnTiledMask {
+  NVTEAttnPairs tiles;      /* int32 [batch, head, query tile, key tile] */
+  const uint32_t* patterns; /* [pattern_count, 4, 128], contiguous and aligned to 16 bytes */
+  int64_t pattern_count;
+} NVTEAttnTiledMask;
+
 /* Where the query or the key sequences lie. A dense side has `rows` rows for each batch entry, all
  * of them tokens unless either cu_seqlens (padding on the right) or padding_mask says otherwise.
  * A packed side has `rows` rows in all: sequence n starts at cu_seqlens_padded[n], or at

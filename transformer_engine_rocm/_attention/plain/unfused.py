@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._base.internals import is_any_autocast_enabled
+from ..mask_tiles import Tiles, dense_mask
 from ..needs import Takes
 from ..pages import without_pages
 from ..problem import Problem, Result, head_count, row_count
@@ -15,7 +16,7 @@ KERNEL = "matmul and softmax"
 # The scores, their exponentials and the probabilities are alive together, in fp32.
 BYTES_PER_PAIR = 12
 _TAKES = Takes(
-    *("a bias or ALiBi", "sinks", "an arbitrary mask", "a padding mask", "lengths"),
+    *("a bias or ALiBi", "sinks", "an arbitrary mask", "a BlockMask", "a padding mask", "lengths"),
     *("a paged KV cache", "a causal mask", "a sliding window", "softcap", "dropout"),
     *("returning the log-sum-exp", "returning the max logit", "deterministic mode"),
 )
@@ -104,6 +105,9 @@ def _hidden_pairs(problem: Problem, queries: Side, keys: Side, past_diagonal: Te
         hidden = hidden | ~keys.is_token[:, None, None, :]
     if problem.mask is not None:
         hidden = hidden | problem.mask
+    if problem.mask_tiles is not None and problem.mask_patterns is not None:
+        tiles = Tiles(problem.mask_tiles, problem.mask_patterns)
+        hidden = hidden | dense_mask(tiles, *past_diagonal.shape[2:])
     if problem.bias is not None:
         hidden = hidden | (problem.bias <= torch.finfo(problem.bias.dtype).min)
     return hidden

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._base.tracing import is_captured
+
 # Steps of up to this many rows for each sequence are bound by the host, and get their places from
 # it. Longer ones work them out on the device, so that nothing is kept for the longest case.
 _SHORT_STEP = 64
@@ -113,8 +115,3 @@ class StepTokens:
                     f"{name} has {size} {what}; expected from {least}, as pre_step was told, "
                     f"to {most}, the most that inference_params takes in a step"
                 )
-
-
-def is_captured(tensor: Tensor) -> bool:
-    """Whether work on the tensor goes into a CUDA graph, and does not run now."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -17,10 +17,11 @@ from ..._base.checks import (
     check_tensor,
     reject_unimplemented,
 )
+from ..._base.tracing import is_captured
 from ..module._base import resolve_device
 from ._page_pool import PagePool
 from ._step_stores import NO_MODULE, StepStores, Store, check_repeat, handle_of
-from ._step_tokens import StepLayout, StepTokens, is_captured
+from ._step_tokens import StepLayout, StepTokens
 
 __all__ = ["InferenceParams"]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._attention import AttentionMask
 from ..._base.checks import check_integer, check_number, check_option, reject_unimplemented
 from ..._base.extra_state import Layout
 from ..._base.initialisers import InitMethod
@@ -243,7 +244,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
     def forward(
         self,
         hidden_states: torch.Tensor,
-        attention_mask: TensorOrPair | None = None,
+        attention_mask: AttentionMask = None,
         encoder_output: torch.Tensor | None = None,
         attn_mask_type: str | None = None,
         window_size: Window | None = None,

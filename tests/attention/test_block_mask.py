@@ -1,0 +1,223 @@
+"""FlexAttention's `BlockMask` as an attention mask, and what a mask's structure saves."""
+
+import time
+
+import pytest
+import torch
+from judge import Case, check
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+    noop_mask,
+)
+
+import transformer_engine_rocm.pytorch as te
+
+LENGTH = 300
+OPTIONS = {"qkv_format": "bhsd", "attn_mask_type": "arbitrary"}
+NO_MASK = {"attn_mask_type": "no_mask"}
+BLOCKS = Case(queries=LENGTH, kv_heads=2, mask_type="arbitrary", mask_blocks=(128, 128))
+BLOCKS = BLOCKS.but(as_block_mask=True, seed=1)
+
+
+def qkv(device, length=LENGTH, batch=2, heads=2):
+    shape = (3, batch, heads, length, 64)
+    return torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True).unbind()
+
+
+def documents(ends, device):
+    document = torch.bucketize(torch.arange(ends[-1]), torch.tensor(ends), right=True).to(device)
+    return document, lambda b, h, i, j: (j <= i) & (document[i] == document[j])
+
+
+def block_mask(rule, device, length=LENGTH, **options):
+    return create_block_mask(rule, None, None, length, length, device, **options)
+
+
+def dense(rule, device, length=LENGTH):
+    at = torch.arange(length, device=device)
+    return ~rule(0, 0, at[:, None], at)
+
+
+def assert_same(tensors, mask, hidden, attend=te.attention):
+    out, expected = attend(*tensors, mask, **OPTIONS), te.attention(*tensors, hidden, **OPTIONS)
+    torch.testing.assert_close(out, expected)
+    gradients = (torch.autograd.grad(each, tensors, expected) for each in (out, expected))
+    torch.testing.assert_close(*gradients, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        BLOCKS.but(mask_shape="bhqk"),
+        BLOCKS.but(mask_shape="1hqk", seed=3),
+        BLOCKS.but(mask_shape="11qk", mask_blocks=(48, 200), keys=517),
+        BLOCKS.but(mask_type="causal", window=(150, 0), mask_shape="11qk"),
+        BLOCKS.but(mask_type="padding_causal", mask_shape="b1qk"),
+        BLOCKS.but(format="thd", batch=3),
+        BLOCKS.but(softcap=20.0, softmax_type="learnable", bias_type="post_scale_bias"),
+        BLOCKS.but(dropout=0.1, deterministic=True),
+    ],
+    ids=repr,
+)
+def test_it_combines_with_other_features(fused_target, case):
+    check(case, fused_target)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_it_means_what_it_does_to_flex_attention(device):
+    """The rule tells apart entries and heads that the blocks do not."""
+    prefixes = torch.tensor([[10, 100], [50, 0]], device=device)
+    mask = block_mask(lambda b, h, i, j: (j <= i) | (j < prefixes[b][h]), device)
+    q, k, v = (each.detach().float() for each in qkv(device))
+    expected = flex_attention(q, k, v, block_mask=mask)
+    torch.testing.assert_close(te.attention(q, k, v, mask, **OPTIONS), expected, atol=1e-4, rtol=0)
+
+
+def test_blocks_without_a_rule_are_shown_whole(device):
+    counts = torch.tensor([1, 0, 2], dtype=torch.int32, device=device)
+    columns = torch.tensor([[2, 9], [7, 7], [0, 1]], dtype=torch.int32, device=device)
+    mask = BlockMask((LENGTH, LENGTH), counts, columns, *[None] * 6, (100, 100), noop_mask)
+    shown = torch.tensor([[0, 0, 1], [0, 0, 0], [1, 1, 0]], device=device)
+    assert_same(qkv(device), mask, shown.repeat_interleave(100, 0).repeat_interleave(100, 1) == 0)
+
+
+def test_the_rule_runs_once_for_each_mask(device):
+    calls = []
+    mask = block_mask(lambda b, h, i, j: calls.append(0) or j <= i, device)
+    layer = te.TransformerLayer(64, 64, 2, self_attn_mask_type="arbitrary", device=device)
+    x = torch.randn(LENGTH, 2, 64, device=device)
+    layer(x, mask)
+    calls.clear()
+    layer(layer(x, mask), mask).sum().backward()
+    assert not calls
+
+
+def test_the_modules_take_it(device):
+    _, rule = documents([70, 200, LENGTH], device)
+    mask, hidden = block_mask(rule, device), dense(rule, device)
+    x = torch.randn(LENGTH, 2, 64, device=device)
+    layer = te.TransformerLayer(64, 64, 2, self_attn_mask_type="arbitrary", device=device).eval()
+    attention = te.MultiheadAttention(64, 2, attn_mask_type="arbitrary", device=device).eval()
+    core = te.DotProductAttention(2, 32, attn_mask_type="arbitrary")
+    heads = [x.unflatten(2, (2, 32))] * 3
+    for module, inputs in ((layer, [x]), (attention, [x]), (core, heads)):
+        torch.testing.assert_close(module(*inputs, mask), module(*inputs, hidden))
+    assert "Mask: a BlockMask, in [1, 1, 3, 3] tiles" in str(core.explain(*heads, mask))
+    assert core.explain(*heads, hidden).mask.startswith("a dense tensor [1, 1, 300, 300]")
+    assert core.explain(*heads, attn_mask_type="causal").mask == "causal from the top left"
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_it_follows_changes_in_place(device, inference):
+    with torch.inference_mode(inference):
+        document, rule = documents([70, LENGTH], device)
+        mask, tensors = block_mask(rule, device), [each.detach() for each in qkv(device)]
+
+        def assert_follows(hidden):
+            results = (te.attention(*tensors, each, **OPTIONS) for each in (mask, hidden))
+            torch.testing.assert_close(*results)
+
+        assert_follows(dense(rule, device))
+        document[:90] = 0
+        assert_follows(dense(rule, device))
+        mask.mask_mod = lambda b, h, i, j: rule(b, h, i, j) & (j > 5)
+        hidden = dense(mask.mask_mod, device)
+        assert_follows(hidden)
+        mask.kv_num_blocks[..., 0] = 0
+        hidden[:128] = True
+        assert_follows(hidden)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 256, LENGTH), (3, 1, LENGTH, LENGTH), (1, 4, 300, 300)])
+def test_one_that_does_not_fit_names_both_shapes(shape):
+    mask = create_block_mask(lambda b, h, i, j: j <= i, *shape, device="cpu")
+    with pytest.raises(ValueError, match="BlockMask") as error:
+        te.attention(*qkv("cpu"), mask, **OPTIONS)
+    assert str(list(shape)) in str(error.value) and "[2, 2, 300, 300]" in str(error.value)
+
+
+def test_a_rule_must_give_booleans():
+    mask = block_mask(lambda b, h, i, j: j <= i, "cpu")
+    mask.mask_mod = lambda b, h, i, j: i - j
+    with pytest.raises(TypeError, match=r"mask_mod gives torch\.int64"):
+        te.attention(*qkv("cpu"), mask, **OPTIONS)
+
+
+def test_128k_tokens_make_no_dense_mask(device):
+    length, calls = 1 << 17, []
+
+    def rule(b, h, i, j):
+        calls.append(0)
+        return j <= i
+
+    columns = torch.arange(length // 128, dtype=torch.int32, device=device)[None, None, :, None]
+    counts = torch.ones_like(columns[..., 0])
+    mask = BlockMask((length, length), counts, columns, *[None] * 6, (128, 128), rule)
+    tensors = qkv(device, length, 1, 1)
+    out = te.attention(*tensors, mask, **OPTIONS)
+    chunks = [each.view(-1, 1, 128, 64) for each in tensors]
+    expected = te.attention(*chunks, qkv_format="bhsd", attn_mask_type="causal")
+    torch.testing.assert_close(out.view_as(expected), expected, atol=0.02, rtol=0.02)
+    assert len(calls) <= 3
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_it_compiles_once_for_masks_of_any_structure(device, fullgraph):
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if fullgraph else "aot_eager")(graph, inputs)
+
+    attend = torch.compile(te.attention, fullgraph=fullgraph, backend=backend)
+    for ends in ([LENGTH], [70, 200, LENGTH], [128, 256, LENGTH]):
+        _, rule = documents(ends, device)
+        assert_same(qkv(device), block_mask(rule, device), dense(rule, device), attend)
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [block_mask, dense])
+def test_a_graph_follows_the_mask_and_nothing_waits(form):
+    document, rule = documents([LENGTH], "cuda")
+    mask, tensors = form(rule, "cuda"), [each.detach() for each in qkv("cuda")]
+    te.attention(*tensors, mask, **OPTIONS)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        te.attention(*tensors, mask, **OPTIONS)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = te.attention(*tensors, mask, **OPTIONS)
+
+    document[170:] = 1
+    new = form(rule, "cuda")
+    if form is dense:
+        mask.copy_(new)
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        if form is block_mask:
+            getattr(mask, name).copy_(getattr(new, name))
+    graph.replay()
+    torch.testing.assert_close(out, te.attention(*tensors, dense(rule, "cuda"), **OPTIONS))
+
+
+@pytest.mark.parametrize("form", [block_mask, dense])
+def test_a_tenth_of_the_pairs_take_a_quarter_of_the_time_on_the_cpu(form):
+    length = 4000
+    document, _ = documents(range(400, length + 1, 400), "cpu")
+    mask = form(lambda b, h, i, j: document[i] == document[j], "cpu", length)
+    tensors = qkv("cpu", length, 1, 4)
+
+    def seconds(*mask, **options):
+        start = time.process_time()
+        out = te.attention(*tensors, *mask, **options)
+        torch.autograd.grad(out, tensors, out)
+        return time.process_time() - start
+
+    times = [(seconds(mask, **OPTIONS), seconds(**OPTIONS | NO_MASK)) for _ in range(5)]
+    masked, unmasked = map(min, zip(*times, strict=True))
+    assert masked < unmasked / 4
