@@ -1,115 +1,32 @@
 """Transformers' models give eager attention's results on a fused backend, with no dense mask."""
 
 import contextlib
-import copy
 import functools
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from judge import FUSED
+from small_models import (
+    DECODER,
+    DECODERS,
+    PADDINGS,
+    POSITIONS,
+    SMALL,
+    VISION,
+    assert_as_if_alone,
+    assert_same_generation,
+    assert_same_training_step,
+    batch,
+    compile_and_note_shapes,
+    flattened,
+    fused,
+    models,
+    transformers,
+)
 
 import transformer_engine_rocm.pytorch as te
-
-transformers = pytest.importorskip("transformers", minversion="5.27")
-
-from transformer_engine_rocm.huggingface import NAME, PASSED_THROUGH, _attention  # noqa: E402
-
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,  # Sharp enough for a wrong mask to show.
-    "pad_token_id": 0,
-}
-DECODER = SMALL | {"num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
-WINDOWED = DECODER | {"sliding_window": 5}
-VISION = {name: SMALL[name] for name in list(SMALL)[1:-1]} | {"image_size": 16, "patch_size": 8}
-CONFIGS = {
-    "llama": DECODER,
-    "mistral": WINDOWED,
-    "gemma2": WINDOWED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
-    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
-    "bert": SMALL,
-    "modernbert": SMALL | {"local_attention": 6, "global_attn_every_n_layers": 2},
-    "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4},
-    "bloom": {"vocab_size": 64, "hidden_size": 32, "n_layer": 1, "n_head": 4},
-    "doge": DECODER | {"keep_window_size": 4},
-    "llama4_text": DECODER | {"attention_chunk_size": 4, "moe_layers": []},
-    "inkling_text": DECODER | {"moe_intermediate_size": 8, "n_routed_experts": 8},
-    "deepseek_v32": SMALL
-    | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "index_topk": 4}
-    | {"index_n_heads": 16},
-    "gpt2": SMALL | {"add_cross_attention": True},
-    "git": SMALL | {"vision_config": VISION},
-    "minimax": DECODER | {"num_local_experts": 2},
-    "deberta": SMALL,
-}
-ENCODERS = ["bert", "modernbert", "deberta"]
-DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
-PADDINGS = {
-    "none": None,
-    "ones": ["111111111111"] * 3,
-    "left": ["000111111111", "111111111111", "000000000011"],
-    "right": ["111111111000", "111111111111", "110000000000"],
-    "both": ["001111111000", "111111111111", "000011000000"],
-    "holes": ["011001110111", "111111111111", "110000001110"],
-}
-POSITIONS = [[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 0], [3, 4, 5, 6, 7, 8, 9, 0, 1, 2, 3, 4], range(12)]
-
-
-def models(kind, device):
-    """One model's weights under eager attention and under ours."""
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-    auto = "MaskedLM" if kind in ENCODERS else "Seq2SeqLM" if kind == "t5" else "CausalLM"
-    make = getattr(transformers, f"AutoModelFor{auto}").from_config
-    options = {"experts_implementation": "eager"} if kind == "gpt_oss" else {}
-    eager, ours = (
-        make(copy.deepcopy(config), attn_implementation=name, **options).to(device).eval()
-        for name in ("eager", NAME)
-    )
-    for layer in eager.model.layers if kind == "doge" else ():
-        torch.nn.init.normal_(layer.self_attn.A)  # Or its choice of keys is one long tie.
-    ours.load_state_dict(eager.state_dict())
-    return eager, ours
-
-
-def batch(padding, device):
-    inputs = {"input_ids": torch.randint(3, 64, (3, 12), device=device)}
-    if rows := PADDINGS[padding]:
-        inputs["attention_mask"] = torch.tensor([list(map(int, row)) for row in rows]).to(device)
-    return inputs
-
-
-@contextlib.contextmanager
-def fused(*, padding_masks=False, dense=False):
-    """Asserts that attention ran, only on fused backends, and with no more of a mask than that."""
-    spy = mock.patch.object(_attention, "attention", wraps=_attention.attention)
-    with spy as attention, te.record_attention() as calls:
-        yield calls
-    assert calls
-    assert all(call.backend in FUSED for call in calls), calls
-    for call in [] if dense else attention.call_args_list:
-        assert call.kwargs["core_attention_bias"] is None
-        assert call.kwargs["attn_mask_type"] != "arbitrary"
-        assert padding_masks or "attention_mask" not in call.kwargs
-
-
-def assert_same_training_step(eager, ours, inputs, rows=None):
-    """Compares the logits of those rows, and the gradients of a loss on them."""
-    results = []
-    for model in (eager, ours):
-        logits = model(**inputs).logits
-        logits = logits if rows is None else logits[rows.bool()]
-        weights = torch.linspace(-20, 20, logits.numel(), device=logits.device).sin()
-        (logits.flatten() * weights).mean().backward()
-        gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        results.append((logits, gradients))
-    torch.testing.assert_close(results[1][0], results[0][0], atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(results[1][1], results[0][1], atol=1e-5, rtol=1e-3)
+from transformer_engine_rocm.huggingface import NAME, PASSED_THROUGH, _attention
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -133,20 +50,6 @@ def test_packed_by_positions(kind, device):
     inputs["position_ids"] = torch.tensor(POSITIONS, device=device)
     with fused():
         assert_same_training_step(eager, ours, inputs)
-
-
-def flattened(device, sizes=(9, 1, 7), **options):
-    """Texts, and the batch that packs them into one row."""
-    texts = [torch.randint(3, 60, (1, size), device=device) for size in sizes]
-    collate = transformers.DataCollatorWithFlattening(**options)
-    inputs = collate([{"input_ids": text[0]} for text in texts])
-    del inputs["labels"]
-    return texts, {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
-
-
-def assert_as_if_alone(logits, eager, texts, **inputs):
-    alone = torch.cat([eager(text, **inputs).logits for text in texts], 1)
-    torch.testing.assert_close(logits, alone, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("has_lengths", [False, True])
@@ -173,7 +76,8 @@ def test_packed_and_padded(kind, device):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     sides = (2, 3), (5, 0)
     rows = {n: torch.cat([F.pad(x, side) for side in sides]) for n, x in inputs.items()}
-    logits = ours(**rows).logits[rows["attention_mask"].bool()]
+    with fused():
+        logits = ours(**rows).logits[rows["attention_mask"].bool()]
     assert_as_if_alone(logits[None], eager, texts * 2)
 
 
@@ -270,14 +174,6 @@ def test_packed_under_torch_compile(has_lengths, device):
             ours(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]))
 
 
-def assert_same_generation(eager, ours, inputs, tolerance=1e-4, **options):
-    options |= {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-    expected, actual = (model.generate(**inputs, **options) for model in (eager, ours))
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=tolerance, rtol=tolerance)
-
-
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["ones", "left"])
 @pytest.mark.parametrize("kind", DECODERS)
@@ -320,7 +216,7 @@ def test_a_mask_of_the_users_own(device):
         torch.testing.assert_close(logits, eager(ids, additive).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_a_pattern_that_is_no_window_stays_exact(device):
+def test_a_function_of_the_users_own_stays_exact(device):
     def overlaid(model):
         embeds = torch.zeros(3, 12, 32, device=device)
         return transformers.masking_utils.create_causal_mask(
@@ -417,14 +313,7 @@ def test_torch_compile(kind, padding, fullgraph, device):
     inputs = batch(padding, device) | {"use_cache": False}
     if padding == "none":
         inputs["position_ids"] = torch.tensor(POSITIONS, device=device)
-    shapes = set()
-
-    def note_shapes(graph, examples):
-        values = (node.meta.get("example_value") for node in graph.graph.nodes)
-        shapes.update(value.shape for value in values if torch.is_tensor(value))
-        return graph
-
-    ours.compile(fullgraph=fullgraph, backend=note_shapes)
+    shapes = compile_and_note_shapes(ours, fullgraph)
     with te.record_attention() as calls:
         assert_same_training_step(eager, ours, inputs, inputs.get("attention_mask"))
     assert [call.backend in FUSED for call in calls] == [True] * 4

@@ -11,7 +11,7 @@ from . import _keywords, _layout
 from ._documents import KEYWORD, Documents, given_lengths, refuse, segments_of, thread
 from ._layout import Layout
 from ._mask import CompactMask
-from ._pattern import Pattern, across
+from ._pattern import Extent, Pattern, across
 
 
 def attention_forward(
@@ -50,9 +50,11 @@ def attention_forward(
         hidden = []
         if mask is None:
             pattern = _pattern_without_mask(module, options)
-            hidden.append(pattern.hides(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], q.device))
+            queries, keys = q.shape[1], k.shape[1]
+            hidden.append(pattern.hides(Extent(1, queries, keys, keys - queries, q.device)))
+        elif isinstance(mask, CompactMask):
+            hidden.append(mask.hidden()[..., : k.shape[1]].to(q.device))
         else:
-            mask = mask.dense() if isinstance(mask, CompactMask) else mask
             mask = mask[..., : k.shape[1]].to(q.device)
             if mask.is_floating_point():
                 # The smallest number of a narrower dtype would no longer hide a key in a wider one.
@@ -137,12 +139,13 @@ def _choose_layout(
     pattern = _pattern_without_mask(module, options) if mask is None else mask.pattern
     if lengths is not None:
         is_padded = mask is not None and mask.is_token is not None
-        return None if is_padded or has_bias else _layout.packed(pattern, lengths)
+        is_more = pattern.chunks is not None or pattern.blocks is not None
+        return None if is_padded or is_more or has_bias else _layout.packed(pattern, lengths)
     if mask is None:
         return Layout(_layout.band(pattern, padding=False, bottom_right=True))
     if (q.shape[0], q.shape[1], k.shape[1]) != mask.extent[:3]:
         return None
-    return mask.layout_for_bias if has_bias else mask.layout
+    return mask.layout_on(q.device, has_bias)
 
 
 def _pattern_without_mask(module: torch.nn.Module, options: dict[str, Any]) -> Pattern:

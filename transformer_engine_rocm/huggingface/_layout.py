@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._base.tracing import is_transformed
+from ._block_mask import block_mask
 from ._documents import lengths_of
-from ._pattern import Pattern
+from ._pattern import Extent, Pattern
 
 
 class Layout(NamedTuple):
@@ -16,14 +18,6 @@ class Layout(NamedTuple):
 
     arguments: dict[str, Any]
     keys: int | None = None  # No query sees the keys after these.
-
-
-class Extent(NamedTuple):
-    batch: int
-    queries: int
-    keys: int
-    shift: int | Tensor  # The first query's place among the keys; a tensor with a static cache.
-    device: torch.device | str
 
 
 def band(pattern: Pattern, *, padding: bool, bottom_right: bool) -> dict[str, Any]:
@@ -55,10 +49,31 @@ def packed(pattern: Pattern, lengths: tuple[Any, ...]) -> Layout:
     )
 
 
-def by_segments(pattern: Pattern, segments: Tensor) -> Layout:
-    """One sequence for each packed segment."""
-    starts, longest = lengths_of(segments)
+def by_segments(pattern: Pattern, is_token: Tensor | None) -> Layout | None:
+    """One sequence for each chunk of each segment, and for each run of padding.
+
+    None if the tokens of one of them are not next to each other.
+    """
+    labels = torch.zeros((), dtype=torch.long)
+    for each in (pattern.segments, pattern.chunks):
+        labels = labels if each is None else labels * 2**30 + each.long()
+    if is_token is not None:
+        labels = torch.where(is_token, 2 * labels, 2 * is_token.cumsum(1) + 1)
+    if labels.diff(dim=1).count_nonzero() != labels.sort(1).values.diff(dim=1).count_nonzero():
+        return None
+    starts, longest = lengths_of(labels)
     return packed(pattern, (starts, starts, longest, longest))
+
+
+def by_tiles(pattern: Pattern, extent: Extent, is_token: Tensor | None) -> Layout:
+    """Takes any pattern and padding, keeps each row in its place, and reads nothing on the host."""
+    if extent.queries == 1:  # Its mask is a padding mask, which the decoding kernels take.
+        hidden = pattern.hides(extent, is_token).expand(extent.batch, 1, 1, extent.keys)
+        return _masked(Pattern(), None, ~hidden[:, 0, 0], bottom_right=False)
+    if is_transformed():  # A BlockMask cannot be mapped over.
+        return by_pairs([pattern.hides(extent, is_token)])
+    mask = block_mask(pattern, extent, is_token)
+    return Layout({"attn_mask_type": "arbitrary", "attention_mask": mask})
 
 
 def by_pairs(hidden: list[Tensor]) -> Layout:

@@ -11,9 +11,10 @@ from transformers import masking_utils
 from .._base.internals import may_break_graph, tree_map_only
 from .._base.tracing import is_transformed
 from . import _layout
+from ._closures import MaskFunction, declared_pattern, is_chunked, plain_pattern, read_pattern
 from ._documents import OTHER_ROWS, Documents, refuse, thread
-from ._layout import Extent, Layout
-from ._pattern import MaskFunction, Pattern, plain_pattern, read_pattern
+from ._layout import Layout
+from ._pattern import Extent, Pattern
 
 # Other models that read a mask take the additive one, as a tensor or not.
 _TENSOR_MASKS: dict[str | None, Callable[..., Any]] = {
@@ -38,9 +39,10 @@ class CompactMask:
         extent: Extent,
         is_token: Tensor | None,
         dtype: torch.dtype,
-        layout: Layout,
+        layout: Layout | None,
         layout_for_bias: Layout | None,
     ) -> None:
+        """A BlockMask stands in for a layout that is None."""
         self.pattern = pattern
         self.extent = extent
         self.is_token = is_token
@@ -48,14 +50,25 @@ class CompactMask:
         self.layout = layout
         self.layout_for_bias = layout_for_bias  # One that keeps every row in its place.
         self.shape = torch.Size((extent.batch, 1, extent.queries, extent.keys))
+        self._tiled: dict[torch.device, Layout] = {}
+        if layout is None:
+            self._tiled[torch.device(extent.device)] = _layout.by_tiles(pattern, extent, is_token)
+
+    def layout_on(self, device: torch.device, has_bias: bool) -> Layout:
+        layout = (self.layout_for_bias if has_bias else self.layout) or self._tiled.get(device)
+        if layout is None:
+            described = (self.pattern, self.extent._replace(device=device), self.is_token)
+            layout = _layout.by_tiles(*tree_map_only(Tensor, lambda t: t.to(device), described))
+            if not torch.compiler.is_compiling():  # A checkpointed layer may have no side effect.
+                self._tiled[device] = layout
+        return layout
+
+    def hidden(self) -> Tensor:
+        return self.pattern.hides(self.extent, self.is_token)
 
     def dense(self) -> Tensor:
-        _, queries, keys, shift, device = self.extent
-        hidden = self.pattern.hides(queries, keys, shift, device)
-        if self.is_token is not None:
-            hidden = hidden | ~self.is_token[:, None, None]
-        mask = torch.zeros(self.shape, dtype=self.dtype, device=device)
-        return mask.masked_fill(hidden, torch.finfo(self.dtype).min)
+        mask = torch.zeros(self.shape, dtype=self.dtype, device=self.extent.device)
+        return mask.masked_fill(self.hidden(), torch.finfo(self.dtype).min)
 
     def to(self, *args: Any, **kwargs: Any) -> "CompactMask | Tensor":
         """Stays compact on the way to another device, where attention moves what it needs."""
@@ -96,7 +109,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> CompactMask | Tensor:
-    """Transformers' mask interface. A pattern that is no window gets eager attention's mask."""
+    """Transformers' mask interface. A function that we cannot read gets eager attention's mask."""
     if isinstance(attention_mask, CompactMask):
         return attention_mask
     extent = Extent(batch_size, q_length, kv_length, q_offset - kv_offset, device)
@@ -112,20 +125,22 @@ def make_mask(
     ):
         assert documents.segments is not None
         segments, lengths = documents.segments.to(device).expand(batch_size, -1), documents.lengths
-        chunk = options.get("local_size") or 0
-        is_chunked = chunk > 0 and chunk == getattr(config, "attention_chunk_size", None)
-        if is_chunked and not options.get("use_vmap"):
-            segments, lengths = _cut_into_chunks(segments, is_token, chunk), None
+        if is_chunked(options) and not options.get("use_vmap"):
+            segments, lengths = _cut_into_chunks(segments, is_token, options["local_size"]), None
             mask_function = masking_utils.causal_mask_function
         segments = F.pad(segments, (0, kv_length - q_length), value=-1)  # A static cache is longer.
 
     mask = None
     make_tensor = _TENSOR_MASKS.get(getattr(config, "model_type", None))
     if make_tensor is None:
-        if (pattern := plain_pattern(mask_function)) is not None and (lengths or segments is None):
-            mask = _compact(pattern._replace(segments=segments), extent, is_token, dtype, lengths)
+        pattern = plain_pattern(mask_function)
+        batch = (extent, is_token, dtype, segments, lengths)
+        if pattern is not None and (lengths or segments is None):
+            mask = _compact(pattern, *batch)
         elif not torch.compiler.is_compiling() or may_break_graph():
-            mask = _compact_from_closure(mask_function, extent, is_token, dtype, segments, lengths)
+            mask = _compact_from_closure(mask_function, kv_offset, *batch)
+        elif pattern := pattern or declared_pattern(options, extent, kv_offset, attention_mask):
+            mask = _compact(pattern, *batch)
     if mask is not None:
         return mask
     if segments is not None:
@@ -176,19 +191,10 @@ def _cut_into_chunks(segments: Tensor, is_token: Tensor | None, chunk: int) -> T
 # Dynamo cannot look into a closure.
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _compact_from_closure(
-    function: MaskFunction,
-    extent: Extent,
-    is_token: Tensor | None,
-    dtype: torch.dtype,
-    segments: Tensor | None,
-    lengths: tuple[Any, ...] | None,
+    function: MaskFunction, first_key: int, extent: Extent, *batch: Any
 ) -> CompactMask | None:
-    pattern = read_pattern(function)
-    if pattern is None:
-        return None
-    if segments is not None:
-        pattern = pattern._replace(segments=segments)
-    return _compact(pattern, extent, is_token, dtype, lengths)
+    pattern = read_pattern(function, extent, first_key)
+    return None if pattern is None else _compact(pattern, extent, *batch)
 
 
 def _compact(
@@ -196,10 +202,15 @@ def _compact(
     extent: Extent,
     is_token: Tensor | None,
     dtype: torch.dtype,
+    segments: Tensor | None,
     lengths: tuple[Any, ...] | None,
 ) -> CompactMask | None:
-    """`lengths` describe the pattern's segments, and save reading those."""
-    batch, queries, keys, shift, _ = extent
+    """`segments` replace the pattern's. `lengths` describe them, and save reading them."""
+    _, queries, keys, shift, _ = extent
+    if segments is not None:
+        pattern = pattern._replace(segments=segments)
+    if not (pattern.is_band() or _labels_fit(pattern, extent)):
+        return None
     may_read = not (
         torch.compiler.is_compiling()
         or is_transformed()
@@ -209,21 +220,26 @@ def _compact(
     )
     if is_token is not None and may_read and is_token.all():
         is_token = None
-    if (segments := pattern.segments) is not None:
-        is_square = not isinstance(shift, Tensor) and shift == 0 and queries == keys
-        if not (is_square and is_token is None and segments.shape == (batch, keys)):
-            return None
-        if lengths is None and not may_read:
-            return None
-        layout = (
-            _layout.packed(pattern, lengths) if lengths else _layout.by_segments(pattern, segments)
-        )
-        return CompactMask(pattern, extent, None, dtype, layout, None)
+    blocks = pattern.blocks
+    if blocks is not None and may_read and not (blocks[:, shift : shift + queries] >= 0).any():
+        pattern = pattern._replace(blocks=None)
 
-    masked = _layout.by_masks(pattern, extent, is_token)
-    if masked is None:
-        return None
-    counted = None
-    if is_token is not None and may_read:
-        counted = _layout.by_lengths(pattern, extent, is_token)
-    return CompactMask(pattern, extent, is_token, dtype, counted or masked, masked)
+    layout = layout_for_bias = None
+    if pattern.is_band():
+        layout = layout_for_bias = _layout.by_masks(pattern, extent, is_token)
+        if layout is not None and is_token is not None and may_read:
+            layout = _layout.by_lengths(pattern, extent, is_token) or layout
+    elif pattern.blocks is None and not isinstance(shift, Tensor) and queries == keys:
+        if lengths and is_token is None and pattern.chunks is None:
+            layout = _layout.packed(pattern, lengths)
+        elif may_read:
+            layout = _layout.by_segments(pattern, is_token)
+    return CompactMask(pattern, extent, is_token, dtype, layout, layout_for_bias)
+
+
+def _labels_fit(pattern: Pattern, extent: Extent) -> bool:
+    """Whether each key has its labels, and each query is among the keys."""
+    batch, queries, keys, shift, _ = extent
+    labels = (pattern.segments, pattern.chunks, pattern.blocks)
+    is_among_keys = isinstance(shift, Tensor) or 0 <= shift <= keys - queries
+    return is_among_keys and all(each is None or each.shape == (batch, keys) for each in labels)
