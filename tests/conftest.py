@@ -86,6 +86,14 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
+def memory_returned():
+    """The workers share one GPU, which their caches would fill."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     """A test draws the same numbers whichever tests ran before it."""
     torch.manual_seed(0)

@@ -112,6 +112,11 @@ class Comparison:
         self.output_gradient = torch.randn(sum(lengths), width).to(dtype)
         self.angles, self.bias, self.slopes = angles, score_bias, slopes
         self.exact, self.plain = self.run_plain(torch.float64), self.run_plain(dtype)
+        # Unless it is rotated or normed, a key's bias shifts a whole row of scores. Its gradient is
+        # then truly zero, and all that float64 gives is its own rounding.
+        for name, exact in self.exact.items():
+            if name.endswith("key_bias") and exact.abs().max() < 1e-12:
+                exact.zero_()
 
     def check(self, function=None, **overrides):
         """Holds the layer to the accuracy rule, and returns the backends that ran."""
