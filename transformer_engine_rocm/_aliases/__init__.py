@@ -13,6 +13,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from ..common._upstream import absence
+
 PATH = Path(__file__).parent / "path"
 
 
@@ -42,8 +44,14 @@ class _SubmoduleImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname.startswith(self._alias) and importlib.util.find_spec(self._real(fullname)):
+        if not fullname.startswith(self._alias):
+            return None
+        if importlib.util.find_spec(self._real(fullname)):
             return ModuleSpec(fullname, self)
+        # An import gets the reason. `importlib.util.find_spec` only asks, and must get None.
+        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            message = f"No module named {fullname!r}: {absence('it')}"
+            raise ModuleNotFoundError(message, name=fullname)
         return None
 
     def exec_module(self, module: ModuleType) -> None:
