@@ -30,12 +30,18 @@ from ...._base.checks import (
 )
 from ...._base.extra_state import ExtraStateModule
 from ...._base.replay import keep_settings
+from ....common import _upstream
 from ... import _context_parallel
 from ...distributed._agreement import MISTAKES, share_error
 from ...distributed._groups import ContextGroups, check_comm_type, resolve_context_groups
 from ...distributed._rng import keep_tracker, with_own_stream
 from ...distributed._tensor_parallel import Sharding, TensorParallelModule
 from ...module._base import resolve_device
+from .._conventions import (
+    as_flash_attn,
+    read_by_upstream,
+    refuse_foreign_mask,
+)
 from .._generation import attend_step, describe_step
 
 __all__ = ["DotProductAttention"]
@@ -213,6 +219,14 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 window_size = self.window_size
             if bottom_right_diagonal is None:
                 bottom_right_diagonal = self.bottom_right_diagonal
+            mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type
+            cu_seqlens = (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+            if _upstream.is_expected:
+                attention_mask, cu_seqlens = read_by_upstream(
+                    mask_type, qkv_format, attention_mask, cu_seqlens
+                )
+            elif attention_mask is not None:
+                refuse_foreign_mask(mask_type, qkv_format, attention_mask, query_layer)
             describe: Callable[..., Problem] = _attention.describe
             if inference_params is not None:
                 describe = partial(describe_step, inference_params, self.layer_number)
@@ -222,11 +236,11 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 value_layer,
                 q_format=qkv_format,
                 kv_format=qkv_format,
-                attn_mask_type=self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+                attn_mask_type=mask_type,
                 attention_mask=attention_mask,
                 window_size=window_size,
                 bottom_right_diagonal=bottom_right_diagonal,
-                cu_seqlens=(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+                cu_seqlens=cu_seqlens,
                 max_seqlen_q=max_seqlen_q,
                 max_seqlen_kv=max_seqlen_kv,
                 bias_type=core_attention_bias_type,
@@ -248,7 +262,7 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 share_error(self._context.groups, error)
             raise
         if _only_explain:
-            return self._explain(problem, inference_params)
+            return as_flash_attn(lambda each: self._explain(each, inference_params), problem)
         attend: _Attend = _attention.attend
         if precision.state.was_used and (mode := precision.current()):
             if refused := self._fp8_refusal(inference_params):
@@ -257,6 +271,8 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 attend = partial(_attention.attend_in_fp8, mode)
         if self._is_parallel:
             problem, attend = self._in_parallel(problem, attend)
+        if _upstream.is_expected:
+            attend = partial(as_flash_attn, attend)
         if inference_params is not None:
             attend = partial(attend_step, attend, inference_params, self, key_layer, value_layer)
         elif checkpoint_core_attention and problem.needs_backward:
