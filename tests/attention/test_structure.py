@@ -20,12 +20,13 @@ PACKAGE = Path(transformer_engine_rocm.__file__).parent
 LEVELS = [
     ["_native"],
     ["_base", "common"],
-    ["_attention", "pytorch.distributed"],
+    ["_attention", "_ops", "pytorch.distributed"],
     ["pytorch.module", "pytorch._context_parallel"],
     ["pytorch.attention"],
     ["pytorch.cpp_extensions"],
     ["pytorch"],
-    ["flash_attn", "huggingface", "_aliases"],
+    ["flash_attn", "huggingface"],
+    ["_aliases"],
     ["_commands"],
     [""],
 ]

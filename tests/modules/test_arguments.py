@@ -92,7 +92,7 @@ def test_import_paths():
         ("backend", "cudnn", ValueError),
         ("tp_size", 0, ValueError),
         ("tp_group", SimpleNamespace(size=lambda: 2), TypeError),
-        ("fuse_wgrad_accumulation", True, NotImplementedError),
+        ("fuse_wgrad_accumulation", True, ValueError),
     ],
 )
 def test_bad_constructor_argument_is_named(name, value, error):

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from .._attention import AttentionMask, parse_mask_type
 from .._base.checks import check_number, check_option
 from .._base.replay import keep_settings
+from .._ops.gemm import activation_dtype
+from ..common import _upstream
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS, RotatingModule
 from .distributed._collectives import Group, all_gather
 from .distributed._dropout import common_dropout
 from .distributed._rng import with_own_stream
 from .module import LayerNormMLP
-from .module._base import CompositeModule, Device, RngTrackerGetter, activation_dtype
+from .module._base import CompositeModule, Device, RngTrackerGetter
 from .module._checks import check_activations
 from .module._projection import Outputs
 from .module._sequences import TokenShare, locate_tokens, sequence_axis
@@ -202,7 +204,7 @@ class TransformerLayer(CompositeModule, RotatingModule):
         if output_layernorm:
             self.layernorm = NORM_MODULES[normalization](hidden_size, eps=layernorm_epsilon, **norm)
             if self.sequence_parallel:
-                self.layernorm._see_a_share_in(self)
+                self.layernorm._see_a_share_in(self, of_tokens=True)
 
     def forward(
         self,
@@ -244,6 +246,7 @@ class TransformerLayer(CompositeModule, RotatingModule):
             raise ValueError("encoder_output was given; expected None unless layer_type='decoder'")
         x = hidden_states.to(activation_dtype(hidden_states))
         both_attentions = {
+            "is_first_microbatch": is_first_microbatch,
             "checkpoint_core_attention": checkpoint_core_attention,
             "inference_params": inference_params,
             "rotary_pos_emb": rotary_pos_emb,
@@ -264,7 +267,7 @@ class TransformerLayer(CompositeModule, RotatingModule):
             **both_attentions,
         )
         if self.parallel_attention_mlp:
-            branches = attended + self.layernorm_mlp(x)
+            branches = attended + self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
             return self._add(x, branches, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
 
         x = self._add(x, attended, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
@@ -282,9 +285,8 @@ class TransformerLayer(CompositeModule, RotatingModule):
                 **both_attentions,
             )
             x = self._add(x, attended, None)
-        x = self._add(
-            x, self.layernorm_mlp(x), self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded)
-        )
+        fed = self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
+        x = self._add(x, fed, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
         if self.output_layernorm:
             x = self.layernorm(x)
         return x
@@ -331,7 +333,11 @@ class TransformerLayer(CompositeModule, RotatingModule):
         """A new draw of drop path, broadcastable to x: 0 or 1 / (1 - rate) for each sequence."""
         if not self.training or self.drop_path_rate == 0:
             return None
+        # Upstream draws for each entry of the first axis, of which other ranks hold others.
+        by_first_axis = _upstream.is_expected
         share, groups = self._token_share()
+        if by_first_axis:
+            groups = []
         if self.tp_size > 1 and not self.sequence_parallel:
             groups.append(self._group())
 
@@ -342,6 +348,8 @@ class TransformerLayer(CompositeModule, RotatingModule):
                 scale = all_gather(scale, group)[:sequences]
             return scale
 
+        if by_first_axis:
+            return draw(x.shape[0]).view(-1, *[1] * (x.ndim - 1))
         if self.attn_input_format == "sbhd":
             return draw(x.shape[1])
         if self.attn_input_format == "bshd":

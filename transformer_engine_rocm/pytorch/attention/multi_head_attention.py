@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..._attention import AttentionMask
-from ..._base.checks import check_integer, check_number, check_option, reject_unimplemented
+from ..._base.checks import check_integer, check_number, check_option
 from ..._base.extra_state import Layout
 from ..._base.initialisers import InitMethod
 from ..._base.replay import keep_settings
@@ -117,7 +117,6 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         self._require_parallel_mode(set_parallel_mode)
         self._share_of("num_attention_heads", num_attention_heads)
         self._share_of("num_gqa_groups", groups)
-        reject_unimplemented(fuse_wgrad_accumulation=fuse_wgrad_accumulation)
         check_option("attention_type", attention_type, ("self", "cross"))
         check_option("qkv_format", qkv_format, TENSOR_FORMATS)
         check_option("normalization", normalization, NORM_MODULES)
@@ -161,6 +160,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         }
         common: dict[str, Any] = parallel | {
             "bias": bias,
+            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "params_dtype": self.params_dtype,
             "device": device,
         }
@@ -278,7 +278,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         if self.attention_type == "self":
             if encoder_output is not None:
                 raise ValueError("encoder_output was given; expected None in self-attention")
-            (query, key, value), normalized = self._project_self(hidden_states)
+            (query, key, value), normalized = self._project_self(hidden_states, is_first_microbatch)
             if cu_seqlens_kv is None:
                 cu_seqlens_kv = cu_seqlens_q
             if cu_seqlens_kv_padded is None:
@@ -287,10 +287,11 @@ class MultiheadAttention(CompositeModule, RotatingModule):
                 max_seqlen_kv = max_seqlen_q
         else:
             self._check_encoder_output(encoder_output, hidden_states)
-            query, normalized = self._project_input(hidden_states)
+            query, normalized = self._project_input(hidden_states, is_first_microbatch)
             query = self._heads(query, self.num_attention_heads_per_partition)
             groups = self.num_gqa_groups_per_partition
-            key, value = self._split(self.key_value(encoder_output), (groups, groups))
+            packed = self.key_value(encoder_output, is_first_microbatch=is_first_microbatch)
+            key, value = self._split(packed, (groups, groups))
             if inference_params is not None:
                 check_ignores_positions(
                     self.attn_mask_type if attn_mask_type is None else attn_mask_type,
@@ -333,7 +334,8 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             pad_between_seqs=pad_between_seqs,
             bottom_right_diagonal=bottom_right_diagonal,
         )
-        out, bias = self.proj(context) if self.return_bias else (self.proj(context), None)
+        projected = self.proj(context, is_first_microbatch=is_first_microbatch)
+        out, bias = projected if self.return_bias else (projected, None)
         return pack_outputs(out, bias, normalized)
 
     def reset_parameters(self, defer_init: bool | None = False) -> None:
@@ -350,7 +352,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             return L2Normalization(eps=eps)
         size = self.hidden_size_per_attention_head
         norm = NORM_MODULES[kind](size, eps=eps, params_dtype=self.params_dtype, device=device)
-        norm._see_a_share_in(self)
+        norm._see_a_share_in(self, of_tokens=False)
         return norm
 
     def _check_encoder_output(self, encoder_output: object, hidden_states: torch.Tensor) -> None:
@@ -365,14 +367,15 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             )
 
     def _project_input(
-        self, hidden_states: torch.Tensor, **options: Interleaving
+        self, hidden_states: torch.Tensor, is_first_microbatch: bool | None, **options: Interleaving
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The projection of `hidden_states`, and their norm if that is to be returned."""
-        result = getattr(self, self._input_name)(hidden_states, **options)
+        projection = getattr(self, self._input_name)
+        result = projection(hidden_states, is_first_microbatch=is_first_microbatch, **options)
         return (result[0], result[1]) if isinstance(result, tuple) else (result, None)
 
     def _project_self(
-        self, hidden_states: torch.Tensor
+        self, hidden_states: torch.Tensor, is_first_microbatch: bool | None
     ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
         heads, groups = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
         options = {}
@@ -380,7 +383,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             # No single stride steps through query heads that have keys and values between them.
             size = self.hidden_size_per_attention_head
             options["_interleaving"] = Interleaving(groups, (heads // groups * size, size, size))
-        packed, normalized = self._project_input(hidden_states, **options)
+        packed, normalized = self._project_input(hidden_states, is_first_microbatch, **options)
         return self._split(packed, (heads, groups, groups)), normalized
 
     def _split(self, packed: torch.Tensor, heads: tuple[int, ...]) -> tuple[torch.Tensor, ...]:

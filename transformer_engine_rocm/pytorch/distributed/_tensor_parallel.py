@@ -8,12 +8,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._base.checks import check_integer
 from ..._base.extra_state import KEY, Layout, with_share
 from ..._base.stored_tensor import plain
+from ...common import _upstream
 from ._collectives import Group, all_gather, all_reduce, reduce_scatter
 from ._groups import resolve_group
 from ._optimizers import place_optimizer_state_of
@@ -37,9 +37,12 @@ class Sharding(NamedTuple):
 
     def label(self, parameter: Tensor) -> None:
         """Sets the attributes by which Megatron-style trainers know a split parameter."""
-        vars(parameter).update(
-            tensor_model_parallel=True, partition_dim=self.axis, partition_stride=1
-        )
+        label(parameter, tensor_model_parallel=True, partition_dim=self.axis, partition_stride=1)
+
+
+def label(parameter: Tensor, **attributes: object) -> None:
+    """Gives it those of the attributes that the trainer has not set itself."""
+    vars(parameter).update(attributes | vars(parameter))
 
 
 class TensorParallelModule(torch.nn.Module):
@@ -51,6 +54,7 @@ class TensorParallelModule(torch.nn.Module):
     sequence_parallel = False
     _shardings: Mapping[str, Sharding] = MappingProxyType({})
     _loaded_rank: int | None = None  # Whose share it loaded while it had no group
+    _trainer_sums = False  # The gradients of whole parameters that saw only a share of the work
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Gives the module and its children a group of the `tp_size` that they were built for."""
@@ -85,8 +89,16 @@ class TensorParallelModule(torch.nn.Module):
         self.tp_group = _resolve(tp_group)
         self.tp_size = tp_size if tp_group is None else self.tp_group.size()
         self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        self._trainer_sums = _upstream.is_expected
         if self.tp_size > 1:
             place_optimizer_state_of(self)
+
+    def _summed(self, parameter: Tensor, cast: Tensor | None = None) -> Tensor:
+        """The parameter or its cast, whose gradient is summed over the ranks: here, or later."""
+        tensor = parameter if cast is None else cast
+        if self._trainer_sums or getattr(parameter, "sequence_parallel", False):
+            return tensor
+        return sum_gradient(tensor, self._group())
 
     def _require_parallel_mode(self, set_parallel_mode: bool) -> None:
         if self.tp_size > 1 and not set_parallel_mode:
@@ -134,12 +146,13 @@ class TensorParallelModule(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._shardings:
+        # Megatron passes `keep_vars`, places the shares itself, and stores one record for all.
+        if keep_vars or not self._shardings:
             return
         record = with_share(destination[prefix + KEY], self.tp_size, self._rank())
         destination[prefix + KEY] = plain(record)
         for name in self._shardings:
-            if not keep_vars and prefix + name in destination:
+            if prefix + name in destination:
                 destination[prefix + name] = placed(destination[prefix + name], self._place(name))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -208,37 +221,3 @@ class _Transfer(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.transfer_back(gradient), None, None
-
-
-def gathered_linear(
-    share: Tensor, weight: Tensor, bias: Tensor | None, group: Group, axis: int
-) -> Tensor:
-    """`F.linear` of all ranks' tokens, in one dtype. It keeps only this rank's for the backward."""
-    result: Tensor = _GatheredLinear.apply(share, weight, bias, group, axis)  # type: ignore[no-untyped-call]
-    return result
-
-
-class _GatheredLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, share: Tensor, weight: Tensor, bias: Tensor | None, group: Group, axis: int
-    ) -> Tensor:
-        ctx.save_for_backward(share, weight)
-        ctx.group, ctx.axis = group, axis
-        whole = all_gather(share, group, axis)
-        # Autograd forbids changing a function's result in place if that is a view.
-        return F.linear(whole, weight, bias).detach()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        share, weight = ctx.saved_tensors
-        d_share = d_weight = d_bias = None
-        if ctx.needs_input_grad[0]:
-            d_share = reduce_scatter(d_out @ weight, ctx.group, ctx.axis)
-        if ctx.needs_input_grad[1]:
-            whole = all_gather(share, ctx.group, ctx.axis)
-            d_weight = d_out.flatten(0, -2).T @ whole.flatten(0, -2)
-        if ctx.needs_input_grad[2]:
-            d_bias = d_out.flatten(0, -2).sum(0)
-        return d_share, d_weight, d_bias, None, None

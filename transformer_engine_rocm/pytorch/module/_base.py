@@ -41,16 +41,6 @@ def resolve_dtype(params_dtype: torch.dtype | None) -> torch.dtype:
     return params_dtype
 
 
-def activation_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take `tensor`: autocast's, or its own."""
-    device_type = tensor.device.type
-    if tensor.dtype == torch.float64 or device_type == "meta":
-        return tensor.dtype
-    if torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return tensor.dtype
-
-
 def materialize(module: torch.nn.Module) -> None:
     """Gives memory to the module's own parameters and buffers if they are on the meta device."""
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]

@@ -3,6 +3,7 @@
 import torch
 
 from ..._base.checks import check_integer
+from ..._ops.gemm import activation_dtype
 
 
 def check_floating_tensor(name: str, value: object) -> torch.Tensor:
@@ -37,6 +38,14 @@ def check_same_device(name: str, value: torch.Tensor, parameter: torch.Tensor) -
         raise ValueError(
             f"{name} is on {value.device}; expected {parameter.device}, "
             f"where the module's parameters are{hint}"
+        )
+
+
+def check_same_dtype(name: str, value: torch.Tensor, parameter: torch.Tensor) -> None:
+    if value.dtype != parameter.dtype and activation_dtype(value) != activation_dtype(parameter):
+        raise TypeError(
+            f"{name} has dtype {value.dtype}; expected {parameter.dtype}, the module's "
+            "params_dtype (or use torch.autocast)"
         )
 
 

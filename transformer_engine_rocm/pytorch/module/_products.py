@@ -1,70 +1,101 @@
 """A layer's matrix products, with the transfers that tensor parallelism adds to them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._base.extension import native
+from ..._ops import gemm
+from ..._ops.gemm import MainGrad, TokenTransfers, activation_dtype
 from ..distributed._agreement import require_agreement
+from ..distributed._collectives import all_gather, reduce_scatter
 from ..distributed._tensor_parallel import (
-    gathered_linear,
+    Sharding,
     join_shares,
+    label,
     sum_and_split,
     sum_gradient,
     sum_parts,
 )
-from ._base import BaseModule, activation_dtype
+from ._base import BaseModule
+from ._checks import check_same_dtype
 
 
 class MultiplyingModule(BaseModule):
     """A "column" product gives a share of the features, and a "row" product takes one."""
 
+    fuse_wgrad_accumulation = False
+    parallel_mode: str | None = None
+    save_original_input = True  # Megatron sets it. No product keeps a quantized input.
     _sequence_axis = 0
     _has_compared_shapes = False
 
-    def _linear(self, inp: Tensor, weight: Tensor, bias: Tensor | None, mode: str | None) -> Tensor:
-        if inp.dtype != weight.dtype and activation_dtype(inp) != activation_dtype(weight):
-            raise TypeError(
-                f"inp has dtype {inp.dtype}; expected {weight.dtype}, the module's "
-                "params_dtype (or use torch.autocast)"
-            )
-        if self.tp_size == 1:
-            return F.linear(inp, weight, bias)
-        if mode is None:
-            return F.linear(inp, self._shared(weight), None if bias is None else self._shared(bias))
+    def _main_grad(self, is_first_microbatch: bool | None) -> MainGrad | None:
+        return MainGrad(bool(is_first_microbatch)) if self.fuse_wgrad_accumulation else None
+
+    def _linear(
+        self,
+        inp: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        mode: str | None,
+        main_grad: MainGrad | None,
+    ) -> Tensor:
+        """Parameters that are not split have been through `_shared`."""
+        check_same_dtype("inp", inp, weight)
+        if self.tp_size == 1 or mode is None:
+            return gemm.linear(inp, weight, bias, main_grad)
         if self.sequence_parallel and inp.ndim < 2:
             raise ValueError(f"inp has shape {list(inp.shape)}; expected a sequence axis too")
-        return (self._column if mode == "column" else self._row)(inp, weight, bias)
+        return (self._column if mode == "column" else self._row)(inp, weight, bias, main_grad)
 
-    def _column(self, inp: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        group, dtype = self._group(), activation_dtype(inp)
+    def _column(
+        self, inp: Tensor, weight: Tensor, bias: Tensor | None, main_grad: MainGrad | None
+    ) -> Tensor:
+        group, axis = self._group(), self._sequence_axis
         if not self.sequence_parallel:
-            return F.linear(sum_gradient(inp.to(dtype), group), weight, bias)
+            inp = sum_gradient(inp.to(activation_dtype(inp)), group)
+            return gemm.linear(inp, weight, bias, main_grad)
         self._compare_shapes(inp)
-        bias = None if bias is None else bias.to(dtype)
-        return gathered_linear(inp.to(dtype), weight.to(dtype), bias, group, self._sequence_axis)
+        transfers = TokenTransfers(
+            lambda t: all_gather(t, group, axis), lambda t: reduce_scatter(t, group, axis)
+        )
+        return gemm.linear(inp, weight, bias, main_grad, transfers)
 
-    def _row(self, inp: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _row(
+        self, inp: Tensor, weight: Tensor, bias: Tensor | None, main_grad: MainGrad | None
+    ) -> Tensor:
         if self.sequence_parallel:
             self._share_of("the sequence length", inp.shape[self._sequence_axis])
-            out = sum_and_split(F.linear(inp, weight), self._group(), self._sequence_axis)
+        part = gemm.linear(inp, weight, None, main_grad)
+        if self.sequence_parallel:
+            out = sum_and_split(part, self._group(), self._sequence_axis)
         else:
-            out = sum_parts(F.linear(inp, weight), self._group())
-        return out if bias is None else out + self._bias_for(out, bias, "row")
+            out = sum_parts(part, self._group())
+        return out if bias is None else out + self._bias_for(out, bias)
 
-    def _bias_for(self, out: Tensor, bias: Tensor | None, mode: str | None) -> Tensor:
+    def _bias_for(self, out: Tensor, bias: Tensor | None) -> Tensor:
         """The bias to add to a product: in its dtype, and empty if there is none.
 
         It is a copy: a reentrant checkpoint would make the parameter itself its output, and FSDP2
         frees the parameter's memory after the forward.
         """
-        if bias is None:
-            return out.new_empty(0)
-        return (bias if mode == "column" else self._shared(bias)).to(out.dtype, copy=True)
+        return out.new_empty(0) if bias is None else bias.to(out.dtype, copy=True)
 
     def _shared(self, parameter: Tensor) -> Tensor:
         """One that every rank has whole, and under sequence parallelism applies to other tokens."""
-        return sum_gradient(parameter, self._group()) if self.sequence_parallel else parameter
+        return self._summed(parameter) if self.sequence_parallel else parameter
+
+    def _label_parameters(self) -> None:
+        super()._label_parameters()
+        if not self._trainer_sums:
+            return
+        # Upstream's labels. Megatron splits experts itself, and counts on them for gradient norms.
+        for name, parameter in self.named_parameters(recurse=False):
+            is_row = self.parallel_mode == "row" or name.startswith("fc2_")
+            if name.startswith("layer_norm_") or (is_row and parameter.ndim == 1):
+                label(parameter, sequence_parallel=self.sequence_parallel)
+            elif parameter.ndim > 1:
+                Sharding(int(is_row), ()).label(parameter)
 
     def _whole_sequence(self, share: Tensor) -> Tensor:
         if not self.sequence_parallel:

@@ -54,7 +54,6 @@ def _rows_by_prefix(split: ParametersSplit, out_features: int) -> dict[str, int]
 class ProjectingModule(MultiplyingModule):
     """A layer that ends with x W.T + b and holds W and b itself."""
 
-    parallel_mode: str | None = None
     _head_layout = Layout()  # How attention reads the output's features
 
     def _layout(self) -> Layout:
@@ -86,6 +85,11 @@ class ProjectingModule(MultiplyingModule):
         self.use_bias = bias
         self.return_bias = return_bias
         rows = _rows_by_prefix(parameters_split, out_features)
+        if self.fuse_wgrad_accumulation and len(rows) > 1:
+            raise ValueError(
+                "fuse_wgrad_accumulation came with a weight in several parameters; expected one: "
+                "no parameters_split, or fuse_qkv_params=True"
+            )
         self.weight_names = [prefix + "weight" for prefix in rows]
         self.bias_names = [prefix + "bias" for prefix in rows]
         by_rows: dict[str, Sharding] = {}
@@ -100,29 +104,40 @@ class ProjectingModule(MultiplyingModule):
         for prefix, size in rows.items():
             self._add_bias(prefix + "bias", (size,), bias, by_rows.get(prefix))
 
-    def _joined(self, names: list[str]) -> torch.Tensor:
+    def _joined(self, names: list[str], is_split: bool) -> torch.Tensor:
         parts: list[torch.Tensor] = [getattr(self, name) for name in names]
+        if self.sequence_parallel and not is_split:
+            parts = [self._shared(part) for part in parts]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _project(
-        self, inp: torch.Tensor, interleaving: Interleaving | None
+        self,
+        inp: torch.Tensor,
+        interleaving: Interleaving | None,
+        is_first_microbatch: bool | None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The product, with `interleaving` undone, and the bias if `return_bias` is set."""
-        weight = self._joined(self.weight_names)
-        bias = self._joined(self.bias_names) if self.use_bias else None
+        mode, main_grad = self.parallel_mode, self._main_grad(is_first_microbatch)
+        weight = self._joined(self.weight_names, mode is not None)
+        bias = self._joined(self.bias_names, mode == "column") if self.use_bias else None
         check_input("inp", inp, (self.in_features,))
         check_same_device("inp", inp, weight)
-        mode = self.parallel_mode
+        if main_grad is not None and weight is not getattr(self, self.weight_names[0]):
+            raise ValueError(
+                "fuse_wgrad_accumulation came with sequence_parallel and no parallel_mode; "
+                "expected weight.sequence_parallel = True, and a trainer that sums its main_grad"
+            )
         if self.return_bias:
-            out = self._linear(inp, weight, None, mode)
-            return out, self._bias_for(out, bias, mode)
+            out = self._linear(inp, weight, None, mode, main_grad)
+            return out, self._bias_for(out, bias)
         if interleaving is None:
-            return self._linear(inp, weight, bias, mode), None
+            return self._linear(inp, weight, bias, mode, main_grad), None
         # Copy whichever is smaller. A compiled graph serves every length, so it does not ask.
-        if not torch.compiler.is_compiling() and inp.numel() < self.in_features**2:
-            return interleaving.undo(self._linear(inp, weight, bias, mode), -1), None
+        is_short = not torch.compiler.is_compiling() and inp.numel() < self.in_features**2
+        if is_short or main_grad is not None:
+            return interleaving.undo(self._linear(inp, weight, bias, mode, main_grad), -1), None
         bias = None if bias is None else interleaving.undo(bias, 0)
-        return self._linear(inp, interleaving.undo(weight, 0), bias, mode), None
+        return self._linear(inp, interleaving.undo(weight, 0), bias, mode, None), None
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

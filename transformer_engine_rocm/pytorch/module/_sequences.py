@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...common import _upstream
 from ..distributed._split import held_rows
 
 
@@ -36,7 +37,8 @@ class TokenPlaces(NamedTuple):
 
 
 def sequence_axis(qkv_format: str) -> int:
-    return 1 if qkv_format == "bshd" else 0
+    """The one that sequence parallelism splits. Upstream's is the first, in every format."""
+    return 1 if qkv_format == "bshd" and not _upstream.is_expected else 0
 
 
 def check_index_vector(name: str, value: object, device: torch.device) -> torch.Tensor:

@@ -54,9 +54,7 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         _parts: Sequence[int] | None = None,
     ) -> None:
         check_integer("in_features", in_features, 1)
-        reject_unimplemented(
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
-        )
+        reject_unimplemented(delay_wgrad_compute=delay_wgrad_compute)
         super().__init__(device, params_dtype, get_rng_state_tracker)
         self._split_between(tp_group, tp_size, sequence_parallel)
         if parallel_mode == "row" and self.tp_size > 1:
@@ -66,6 +64,7 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         self._sees_a_share = self.sequence_parallel
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.name = name
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.return_layernorm_output = return_layernorm_output
         self._add_norm((in_features,), normalization, eps, zero_centered_gamma)
         self._add_projection(
@@ -91,7 +90,7 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
         normalized = self._normalize(inp)
-        out, bias = self._project(normalized, _interleaving)
+        out, bias = self._project(normalized, _interleaving, is_first_microbatch)
         is_gathered = self._sees_a_share and self.parallel_mode == "column"
         if is_gathered and self.return_layernorm_output and self.return_layernorm_output_gathered:
             normalized = self._whole_sequence(normalized)

@@ -72,15 +72,14 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
         check_init_methods(
             init_method=init_method, output_layer_init_method=output_layer_init_method
         )
-        reject_unimplemented(
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
-        )
+        reject_unimplemented(delay_wgrad_compute=delay_wgrad_compute)
         super().__init__(device, params_dtype, get_rng_state_tracker)
         self._split_between(tp_group, tp_size, sequence_parallel)
         self._require_parallel_mode(set_parallel_mode)
         self._sees_a_share = self.sequence_parallel
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.name = name
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.activation = activation
         self.activation_params = checked_params(activation, activation_params)
         self.use_bias = bias
@@ -99,16 +98,18 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Outputs:
         """Maps `[..., hidden_size]` to the same shape."""
         normalized = self._normalize(inp)
-        hidden = self._linear(normalized, self.fc1_weight, self.fc1_bias, "column")
+        main_grad = self._main_grad(is_first_microbatch)
+        hidden = self._linear(normalized, self.fc1_weight, self.fc1_bias, "column", main_grad)
         hidden = activate(hidden, self.activation, self.activation_params)
-        bias = None if self.return_bias else self.fc2_bias
-        out = self._linear(hidden, self.fc2_weight, bias, "row")
+        bias = None if self.fc2_bias is None else self._shared(self.fc2_bias)
+        added = None if self.return_bias else bias
+        out = self._linear(hidden, self.fc2_weight, added, "row", main_grad)
         is_gathered = self._sees_a_share and self.return_layernorm_output_gathered
         if is_gathered and self.return_layernorm_output:
             normalized = self._whole_sequence(normalized)
         return pack_outputs(
             out,
-            self._bias_for(out, self.fc2_bias, "row") if self.return_bias else None,
+            self._bias_for(out, bias) if self.return_bias else None,
             normalized if self.return_layernorm_output else None,
         )
 

@@ -21,6 +21,9 @@ class Linear(ProjectingModule):
 
     With a `tp_group`, the `parallel_mode` "column" splits the output's features between its ranks,
     and "row" the input's. `sequence_parallel` splits the other side along its first axis.
+
+    With `fuse_wgrad_accumulation` the gradient of W is added to `weight.main_grad` inside its
+    product, in that tensor's dtype. `is_first_microbatch=True` overwrites it instead.
     """
 
     def __init__(
@@ -53,12 +56,11 @@ class Linear(ProjectingModule):
         *,
         _parts: Sequence[int] | None = None,
     ) -> None:
-        reject_unimplemented(
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation, delay_wgrad_compute=delay_wgrad_compute
-        )
+        reject_unimplemented(delay_wgrad_compute=delay_wgrad_compute)
         super().__init__(device, params_dtype, get_rng_state_tracker, rng_tracker_name)
         self._split_between(tp_group, tp_size, sequence_parallel)
         self.name = name
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._add_projection(
             in_features,
             out_features,
@@ -81,4 +83,4 @@ class Linear(ProjectingModule):
     ) -> Outputs:
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return pack_outputs(*self._project(inp, _interleaving))
+        return pack_outputs(*self._project(inp, _interleaving, is_first_microbatch))

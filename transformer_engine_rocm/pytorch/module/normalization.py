@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from ..._base.checks import check_integer, check_number, check_option
 from ..._base.extra_state import ExtraStateModule, Layout
 from ..._base.initialisers import init_method_constant
-from ..distributed._tensor_parallel import TensorParallelModule, sum_gradient
-from ._base import BaseModule, Device, activation_dtype
+from ..._ops.gemm import activation_dtype
+from ...common import _upstream
+from ..distributed._tensor_parallel import TensorParallelModule
+from ._base import BaseModule, Device
 from ._checks import check_input, check_same_device
 
 __all__ = ["LayerNorm", "RMSNorm"]
@@ -40,8 +42,8 @@ class NormalizingModule(BaseModule):
         return super()._layout()._replace(zero_centered_gamma=bool(self.zero_centered_gamma))
 
     def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
-        weight = getattr(self, self._norm_prefix + "weight")
-        bias = getattr(self, self._norm_prefix + "bias")
+        weight = own_weight = getattr(self, self._norm_prefix + "weight")
+        bias = own_bias = getattr(self, self._norm_prefix + "bias")
         check_input("inp", inp, self.normalized_shape)
         check_same_device("inp", inp, weight)
         result_dtype = activation_dtype(inp)
@@ -52,8 +54,8 @@ class NormalizingModule(BaseModule):
             inp, weight = inp.to(wide), weight.to(wide)
             bias = None if bias is None else bias.to(wide)
         if self._sees_a_share:
-            weight = sum_gradient(weight, self._group())
-            bias = None if bias is None else sum_gradient(bias, self._group())
+            weight = self._summed(own_weight, weight)
+            bias = None if bias is None else self._summed(own_bias, bias)
         if self.zero_centered_gamma:
             weight = weight + 1
         if self.normalization == "RMSNorm":
@@ -103,9 +105,10 @@ class _Norm(NormalizingModule):
             for parameter in self.parameters():
                 vars(parameter)["sequence_parallel"] = True
 
-    def _see_a_share_in(self, owner: TensorParallelModule) -> None:
-        self._split_between(owner.tp_group, owner.tp_size, False)
+    def _see_a_share_in(self, owner: TensorParallelModule, *, of_tokens: bool) -> None:
+        self._split_between(owner.tp_group, owner.tp_size, of_tokens and _upstream.is_expected)
         self._sees_a_share = self.tp_size > 1
+        self._label_parameters()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Normalises the trailing `normalized_shape` axes."""

@@ -1,0 +1,1 @@
+"""The layers' arithmetic besides attention: tensors in, tensors out."""
