@@ -30,7 +30,13 @@ assert DotProductAttention is ours.DotProductAttention
 assert unpad_input is ours.flash_attn.bert_padding.unpad_input
 assert flash_attn.flash_attn_func is flash_attn_func
 assert importlib.util.find_spec("transformer_engine.jax") is None
-for module in (engine, flash_attn):
+try:
+    import transformer_engine.pytorch.graph
+except ModuleNotFoundError as error:
+    assert "docs/migration.md" in str(error) and error.name == "transformer_engine.pytorch.graph"
+import flash_attn_3, flash_attn_interface, flash_attn.layers.rotary
+assert flash_attn_interface is flash_attn_3.flash_attn_interface
+for module in (engine, flash_attn, flash_attn_3):
     assert importlib.metadata.version(module.__name__) == module.__version__
 
 x = torch.randn(8, 2, 2, 16)

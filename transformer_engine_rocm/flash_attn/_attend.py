@@ -23,6 +23,7 @@ from .._attention import (
 )
 from .._base.checks import FLOAT32_MAX, check_integer, check_number, check_tensor
 from .._base.internals import is_any_autocast_enabled
+from ..pytorch.attention._conventions import as_flash_attn
 
 
 class Options(NamedTuple):
@@ -72,8 +73,21 @@ def _share_16_bits(q: object, k: object, v: object) -> bool:
 
 def _attend(problem: Problem, options: Options) -> Any:
     if options.return_attn_probs:
-        return _attend_with_probabilities(problem)
-    return _attention.attend(problem)[0]
+        return as_flash_attn(attend_with_details, problem)[:3]
+    return as_flash_attn(_attention.attend, problem)[0]
+
+
+def members_of(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of Q, K and V in [b, s, 3, h, d], or in [b, s, num_heads_q + 2 * KV heads, d]."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        return qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]
+    if qkv.ndim != 4 or num_heads_q is None or (qkv.shape[2] - num_heads_q) % 2:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)} with num_heads_q={num_heads_q}; "
+            "expected [b, s, 3, h, d], or [b, s, num_heads_q + 2 * KV heads, d]"
+        )
+    values = (qkv.shape[2] + num_heads_q) // 2
+    return qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:values], qkv[:, :, values:]
 
 
 def to_problem(
@@ -138,7 +152,9 @@ def _describe(
     )
 
 
-def _window(window_size: Sequence[int]) -> tuple[int, int]:
+def _window(window_size: Sequence[int] | Tensor) -> tuple[int, int]:
+    if isinstance(window_size, Tensor):
+        window_size = window_size.tolist()
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; expected a (left, right) pair")
     left = check_integer("window_size[0]", window_size[0], -1)
@@ -154,13 +170,18 @@ def attend_with_lse(problem: Problem) -> tuple[Tensor, Tensor]:
     return out, lse.masked_fill(lse == -math.inf, math.inf)
 
 
-def _attend_with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+def attend_with_details(
+    problem: Problem, wants_probabilities: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The output, the log-sum-exp, the probabilities, and dropout's state."""
     # Callers such as ring attention ask without dropout, for the log-sum-exp of long sequences.
     if problem.dropout == 0:
-        return *attend_with_lse(problem), problem.q.new_empty(0)
+        return *attend_with_lse(problem), problem.q.new_empty(0), None
     state = dropout_state(problem.q.device)
     problem = problem._replace(rng_state=state)
     out, lse = attend_with_lse(problem)
+    if not wants_probabilities:
+        return out, lse, out.new_empty(0), state
     probabilities = _attention.probabilities(without_pages(problem))
     verdicts = _attention.explain(problem._replace(wants_lse=True)).verdicts
     forward = next(each for each in verdicts if each.chosen and each.direction == "forward")
@@ -169,4 +190,4 @@ def _attend_with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor
     )
     # A negative zero would pass the test `>= 0` for "kept".
     dropped = -probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny)
-    return out, lse, torch.where(keep, probabilities, dropped)
+    return out, lse, torch.where(keep, probabilities, dropped), state

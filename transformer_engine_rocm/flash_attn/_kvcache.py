@@ -11,7 +11,8 @@ from .._attention import DTYPES, Problem, pages_in_use
 from .._base.checks import check_integer, check_shape, check_tensor
 from .._base.internals import is_any_autocast_enabled
 from .._base.value_checks import check_entries
-from ..pytorch.attention.rope import Rotation, _join_pairs
+from ..pytorch.attention._conventions import as_flash_attn
+from ..pytorch.attention.rope import Rotation
 from ._attend import Lengths, Options, attend_with_lse, to_problem
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -88,7 +89,9 @@ def flash_attn_with_kvcache(
             place = _place(positions, pages, k_cache)
             k_cache.index_put_(place, k)
             v_cache.index_put_(place, v)
-        return attend_with_lse(problem) if return_softmax_lse else _attention.attend(problem)[0]
+        if return_softmax_lse:
+            return as_flash_attn(attend_with_lse, problem)
+        return as_flash_attn(_attention.attend, problem)[0]
 
 
 def _without_autocast(q: Tensor) -> AbstractContextManager[Any]:
@@ -199,10 +202,7 @@ def _rotated(
         if at.is_cpu:
             meaning = "the rows of rotary_cos"
             at = check_entries("cache_seqlens, counted on,", at, 0, shape[0] - 1, meaning)
-        c, s = cos[at, None].float(), sin[at, None].float()
-        return Rotation(
-            _join_pairs(c, c, interleaved), _join_pairs(-s, s, interleaved), interleaved
-        )
+        return Rotation.of_pairs(cos[at, None], sin[at, None], interleaved)
 
     of_keys = of_queries = rotation_at(positions)
     is_ordered = problem.window_left >= 0 or problem.window_right >= 0

@@ -8,6 +8,16 @@ from torch import Tensor
 from .._base.views import split_packed
 from ._attend import WHOLE_ROWS, Lengths, Options, attend
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from ._passes import _flash_attn_backward as _flash_attn_backward
+from ._passes import _flash_attn_forward as _flash_attn_forward
+from ._passes import _flash_attn_varlen_backward as _flash_attn_varlen_backward
+from ._passes import _flash_attn_varlen_forward as _flash_attn_varlen_forward
+
+# There, the same passes as PyTorch operators.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def flash_attn_func(

@@ -154,6 +154,13 @@ class Rotation(NamedTuple):
     signed_sin: torch.Tensor  # negated for the first channel of each pair
     interleaved: bool
 
+    @classmethod
+    def of_pairs(cls, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> Self:
+        """From one entry for each pair of channels."""
+        cos, sin = cos.float(), sin.float()
+        both = _join_pairs(cos, cos, interleaved), _join_pairs(-sin, sin, interleaved)
+        return cls(*both, interleaved)
+
     def apply(self, t: torch.Tensor) -> torch.Tensor:
         width = self.cos.shape[-1]
         if width < t.shape[-1]:
