@@ -2,7 +2,7 @@
 
 import sys
 
-from . import cpp_extensions, distributed, fp8
+from . import _sdpa, cpp_extensions, distributed, fp8
 from .attention import (
     DotProductAttention,
     InferenceParams,
@@ -21,6 +21,8 @@ from .._attention import attention, cast_to_fp8, dropout_mask, dropout_state, re
 # `attention` names both our function and Transformer Engine's subpackage. The function takes the
 # name, since torch.compile cannot call a module, and shares the subpackage's attributes.
 attention.__dict__ = sys.modules[f"{__name__}.attention"].__dict__
+
+_sdpa.register()
 
 __all__ = [
     "CudaRNGStatesTracker",
