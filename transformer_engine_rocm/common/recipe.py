@@ -6,7 +6,7 @@ Only attention runs in FP8, and it always scales by the current tensors. So `fp8
 
 import enum
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any
 
 __all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "Recipe"]
@@ -27,7 +27,7 @@ class Recipe:
     fp8_dpa: bool
     fp8_mha: bool
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, *_: object) -> None:
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise ValueError(
                 f"fp8_format is {self.fp8_format!r}; expected Format.E4M3 or Format.HYBRID"
@@ -52,6 +52,12 @@ class DelayedScaling(Recipe):
     reduce_amax: bool = True
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    # Megatron and accelerate still pass these, which upstream drops too.
+    _: KW_ONLY
+    interval: InitVar[object] = None
+    override_linear_precision: InitVar[object] = None
+    params_dtype: InitVar[object] = None
+    device: InitVar[object] = None
 
 
 @dataclass

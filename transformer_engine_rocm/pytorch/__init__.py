@@ -2,7 +2,8 @@
 
 import sys
 
-from . import _sdpa, cpp_extensions, distributed, fp8
+from ..common._upstream import explain_absent_names
+from . import _sdpa, cpp_extensions, distributed, fp8, ops, optimizers, router, tensor
 from .attention import (
     DotProductAttention,
     InferenceParams,
@@ -10,8 +11,17 @@ from .attention import (
     RotaryPositionEmbedding,
 )
 from .distributed import CudaRNGStatesTracker, checkpoint
-from .fp8 import autocast, fp8_autocast
-from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .fp8 import (
+    autocast,
+    fp8_autocast,
+    fp8_model_init,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .tensor import QuantizedTensor
 from .transformer import TransformerLayer
 from .utils import get_device_compute_capability, is_bf16_available
 
@@ -23,16 +33,19 @@ from .._attention import attention, cast_to_fp8, dropout_mask, dropout_state, re
 attention.__dict__ = sys.modules[f"{__name__}.attention"].__dict__
 
 _sdpa.register()
+explain_absent_names(__name__)
 
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
     "MultiheadAttention",
+    "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
@@ -46,7 +59,16 @@ __all__ = [
     "dropout_state",
     "fp8",
     "fp8_autocast",
+    "fp8_model_init",
     "get_device_compute_capability",
     "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+    "ops",
+    "optimizers",
     "record_attention",
+    "router",
+    "tensor",
 ]

@@ -1,7 +1,7 @@
 """Activation checkpointing with Transformer Engine's arguments."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,6 +77,17 @@ def checkpoint(
     with saving:
         result = torch.utils.checkpoint.checkpoint(run, *inputs, **options)
     return result if structure is None else pytree.tree_unflatten(result, structure)
+
+
+@contextlib.contextmanager
+def activation_recompute_forward(
+    activation_recompute: bool = False, recompute_phase: bool = False
+) -> Iterator[None]:
+    """Trainers' own checkpoints run both forwards in this, so that FP8 scales move only once.
+
+    Our scales come from each call's tensors, so a second run has no state to leave alone.
+    """
+    yield
 
 
 def _suits_reentrant_form(inputs: tuple[Any, ...]) -> bool:
