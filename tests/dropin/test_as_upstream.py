@@ -118,10 +118,11 @@ def test_a_name_that_we_lack_points_to_the_docs():
 
 
 def test_the_fp8_probes_tell_the_truth():
-    assert not te.is_fp8_available()
-    assert "linear layers" in FP8GlobalStateManager.is_fp8_available()[1]
+    is_available, reason = FP8GlobalStateManager.is_fp8_available()
+    assert te.is_fp8_available() == is_available == (not reason)
+    assert torch.cuda.is_available() or "no GPU" in reason
     assert not FP8GlobalStateManager.is_fp8_enabled()
     recipe = DelayedScaling(fp8_format=Format.E4M3, fp8_dpa=True, interval=1, device="cpu")
     with te.autocast(recipe=recipe):
         assert FP8GlobalStateManager.is_fp8_enabled()
-        assert FP8GlobalStateManager.get_fp8_recipe() == recipe
+        assert FP8GlobalStateManager.get_fp8_recipe() is recipe

@@ -11,7 +11,8 @@ PREFIXES = {"aotriton": "fp8_", "ck-v3": "hopper_fp8_"}
 
 
 def in_fp8(fp8_format=Format.HYBRID):
-    return te.fp8_autocast(fp8_recipe=DelayedScaling(fp8_format=fp8_format, fp8_dpa=True))
+    recipe = DelayedScaling(fp8_format=fp8_format, fp8_dpa=True, fp8_linear=False)
+    return te.fp8_autocast(fp8_recipe=recipe)
 
 
 def relative_error(actual, true):

@@ -188,9 +188,9 @@ def test_fp8_inputs_without_a_kernel_are_restored():
     assert torch.equal(out, te.attention(x, x, x))
 
 
-def test_a_recipe_without_fp8_dpa_says_that_it_does_nothing():
+def test_a_recipe_that_does_nothing_says_so():
     with pytest.warns(UserWarning, match="needs fp8_dpa=True"):
-        block = te.fp8_autocast()
+        block = te.fp8_autocast(fp8_recipe=DelayedScaling(fp8_linear=False))
     with block, warnings.catch_warnings(action="error"):
         run(make_inputs(SMALL, "cpu"), None)
 

@@ -1,7 +1,8 @@
 """The `_extra_state` entry of Transformer Engine's checkpoints, where ours record their layout.
 
 The record is the shape of a tensor with no elements. Transformer Engine skips such a tensor, and
-every cast, copy and file format keeps its shape.
+every cast, copy and file format keeps its shape. FP8 scales are an attribute of that tensor, since
+upstream and Megatron would unpickle any elements.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 from .stored_tensor import StoredTensor
 
 KEY = "_extra_state"
+SCALES = "fp8_scales"
 
 
 class Layout(NamedTuple):
@@ -62,18 +64,30 @@ def with_share(record: Any, tp_size: int | None, tp_rank: int | None) -> Any:
     """The record, saying whose share the weights beside it are."""
     if not _is_record(record):
         return record
-    return _Record.of(Layout.read(record)._replace(tp_size=tp_size, tp_rank=tp_rank).record())
+    layout = Layout.read(record)._replace(tp_size=tp_size, tp_rank=tp_rank)
+    return _Record.of(layout.record(), **_scales_of(record))
+
+
+def _scales_of(holder: object) -> dict[str, Any]:
+    return {SCALES: getattr(holder, SCALES)} if hasattr(holder, SCALES) else {}
 
 
 class _Record(StoredTensor):
     """A distributed checkpoint lists it with the size [0], the only one that upstream would load,
-    and has the true shape as a note on its one chunk."""
+    and has the true shape and the scales as notes on its one chunk."""
+
+    def plain(self) -> Tensor:
+        tensor = super().plain()
+        vars(tensor).update(_scales_of(self))
+        return tensor
 
     def check_stored(self, name: str, stored: Any) -> None:
         for chunk in stored.chunks:
             layout = Layout.from_shape(getattr(chunk, "layout", chunk.sizes))
             if conflict := Layout.read(self).conflict(name, layout):
                 raise ValueError(conflict)
+            vars(self).pop(SCALES, None)
+            vars(self).update(_scales_of(chunk))
 
     def __create_chunk_list__(self) -> list[Any]:
         return []
@@ -83,7 +97,7 @@ class _Record(StoredTensor):
 
         (item,) = create_default_local_save_plan({name: Layout().record()}, False).items
         assert item.tensor_data is not None
-        vars(item.tensor_data.chunk)["layout"] = tuple(self.shape)
+        vars(item.tensor_data.chunk).update(_scales_of(self), layout=tuple(self.shape))
         return [item]
 
     def __get_tensor_shard__(self, _: object) -> Tensor:
@@ -106,8 +120,8 @@ class ExtraStateModule(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and _is_record(destination[prefix + KEY]):
-            destination[prefix + KEY] = _Record.of(destination[prefix + KEY])
+        if not keep_vars and _is_record(record := destination[prefix + KEY]):
+            destination[prefix + KEY] = _Record.of(record, **_scales_of(record))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         stored = Layout.read(state_dict.setdefault(prefix + KEY, None))

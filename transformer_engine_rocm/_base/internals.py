@@ -14,9 +14,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 STAGING_MODULE = "torch.distributed._state_dict_utils"
 
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 are_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
 checkpoint_hooks = torch.utils.checkpoint._checkpoint_hook
+copy_each = torch._foreach_copy_
 current_backward = torch._C._current_graph_task_id
 disable_dynamo = _disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -25,6 +27,7 @@ is_batched = torch._C._functorch.is_batchedtensor
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 is_jit_tracing = torch._C._is_tracing
 pytree = _pytree
+scaled_mm = torch._scaled_mm
 sdpa_choice = torch._fused_sdp_choice
 tree_map_only = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes

@@ -1,4 +1,4 @@
-"""Every matrix product of the layers, with its two gradients."""
+"""The layers' matrix products outside FP8, with their gradients."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -70,7 +70,7 @@ def grouped_linear(
 
 def add_weight_gradient(total: Tensor, d_out: Tensor, x: Tensor, overwrite: bool = False) -> None:
     """total += d_out.T x, over all tokens. The product is not rounded to the operands' dtype."""
-    d_out, x, beta = _rows(d_out).T, _rows(x), 0 if overwrite else 1
+    d_out, x, beta = as_rows(d_out).T, as_rows(x), 0 if overwrite else 1
     if total.dtype == x.dtype:
         total.addmm_(d_out, x, beta=beta)
     elif total.is_cuda and total.dtype == torch.float32 and x.dtype.itemsize == 2:
@@ -80,7 +80,7 @@ def add_weight_gradient(total: Tensor, d_out: Tensor, x: Tensor, overwrite: bool
         total.copy_(torch.addmm(total.to(wide), d_out.to(wide), x.to(wide), beta=beta))
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
@@ -89,7 +89,16 @@ def _weight_gradient(
 ) -> Tensor | None:
     """What autograd gets for the weight, which is read only with `main_grad`."""
     if main_grad is None:
-        return _rows(d_out).T @ _rows(x)
+        return as_rows(d_out).T @ as_rows(x)
+    return send_to_main_grad(
+        weight, main_grad, lambda total, overwrite: add_weight_gradient(total, d_out, x, overwrite)
+    )
+
+
+def send_to_main_grad(
+    weight: Any, main_grad: MainGrad, add: Callable[[Tensor, bool], object]
+) -> Tensor | None:
+    """Calls `add(total, overwrite)`, and returns what autograd gets for the weight."""
     # Megatron's FSDP allocates it on demand.
     is_lazy = hasattr(weight, "__fsdp_param__")
     total = weight.get_main_grad() if is_lazy else getattr(weight, "main_grad", None)
@@ -99,8 +108,7 @@ def _weight_gradient(
             f"a weight's main_grad {found}; fuse_wgrad_accumulation expects a tensor of shape "
             f"{list(weight.shape)} there"
         )
-    overwrite = main_grad.overwrite or getattr(weight, "overwrite_main_grad", False)
-    add_weight_gradient(total, d_out, x, overwrite)
+    add(total, main_grad.overwrite or getattr(weight, "overwrite_main_grad", False))
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     # Megatron's hook must still run. It reads this gradient only of a weight with other uses.
@@ -139,7 +147,7 @@ class _Linear(torch.autograd.Function):
             whole = x if transfers is None else transfers.gather(x)
             d_weight = _weight_gradient(d_out, whole, ctx.weight, ctx.main_grad)
         if ctx.needs_input_grad[2]:
-            d_bias = _rows(d_out).sum(0)
+            d_bias = as_rows(d_out).sum(0)
         return d_x, d_weight, d_bias, None, None
 
 

@@ -1,8 +1,4 @@
-"""FP8 recipes, with Transformer Engine's fields.
-
-Only attention runs in FP8, and it always scales by the current tensors. So `fp8_dpa`, `fp8_mha` and
-`fp8_format` decide everything, and the other fields have no effect.
-"""
+"""FP8 recipes, with Transformer Engine's fields, and `fp8_linear`."""
 
 import enum
 from collections.abc import Callable
@@ -21,11 +17,16 @@ class Format(enum.Enum):
 
 
 class Recipe:
-    """The base of the recipes. Either `fp8_dpa` or `fp8_mha` turns FP8 attention on."""
+    """The base of the recipes.
+
+    Either `fp8_dpa` or `fp8_mha` turns FP8 attention on, which always scales by the current
+    tensors. `fp8_linear=False` keeps the linear layers out of FP8.
+    """
 
     fp8_format: Format
     fp8_dpa: bool
     fp8_mha: bool
+    fp8_linear: bool
 
     def __post_init__(self, *_: object) -> None:
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
@@ -42,7 +43,12 @@ class Recipe:
 
 @dataclass
 class DelayedScaling(Recipe):
-    """Here the same as `Float8CurrentScaling`: no history is kept."""
+    """A linear layer's operand is scaled by `fp8_max / amax / 2**margin`, from earlier steps.
+
+    That amax is the "max" or the "most_recent" of its last `amax_history_len` largest magnitudes,
+    which with `reduce_amax` are those of all ranks. The functions, if given, are
+    `amax_compute_algo(history)` and `scaling_factor_compute_algo(amax, scale, fp8_max, recipe)`.
+    """
 
     margin: int = 0
     fp8_format: Format = Format.HYBRID
@@ -52,20 +58,41 @@ class DelayedScaling(Recipe):
     reduce_amax: bool = True
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    # Megatron and accelerate still pass these, which upstream drops too.
     _: KW_ONLY
+    fp8_linear: bool = True
+    # Megatron and accelerate still pass these, which upstream drops too.
     interval: InitVar[object] = None
     override_linear_precision: InitVar[object] = None
     params_dtype: InitVar[object] = None
     device: InitVar[object] = None
 
+    def __post_init__(self, *_: object) -> None:
+        super().__post_init__()
+        algorithm, length = self.amax_compute_algo, self.amax_history_len
+        if not (isinstance(self.margin, int) and abs(self.margin) < 100):
+            raise ValueError(f"margin is {self.margin!r}; expected a small integer")
+        if not isinstance(length, int) or length < 1:
+            raise ValueError(f"amax_history_len is {length!r}; expected an integer of at least 1")
+        if not callable(algorithm) and algorithm not in ("max", "most_recent"):
+            raise ValueError(
+                f"amax_compute_algo is {algorithm!r}; expected 'max', 'most_recent' or a function"
+            )
+        if not (
+            self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)
+        ):
+            raise TypeError(
+                f"scaling_factor_compute_algo is {self.scaling_factor_compute_algo!r}; "
+                "expected a function or None"
+            )
+
 
 @dataclass
 class Float8CurrentScaling(Recipe):
-    """Each sequence and head is scaled by a power of two, from its own largest magnitude."""
+    """A linear layer's operand is scaled by `fp8_max` over its own largest magnitude."""
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
     _: KW_ONLY
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    fp8_linear: bool = True

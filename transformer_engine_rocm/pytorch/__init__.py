@@ -2,6 +2,7 @@
 
 import sys
 
+from .._ops.fp8_product import record_fp8_products
 from ..common._upstream import explain_absent_names
 from . import _sdpa, cpp_extensions, distributed, fp8, ops, optimizers, router, tensor
 from .attention import (
@@ -20,7 +21,16 @@ from .fp8 import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .module import (
+    Fp8Padding,
+    Fp8Unpadding,
+    GroupedLinear,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+)
 from .tensor import QuantizedTensor
 from .transformer import TransformerLayer
 from .utils import get_device_compute_capability, is_bf16_available
@@ -38,6 +48,8 @@ explain_absent_names(__name__)
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
@@ -69,6 +81,7 @@ __all__ = [
     "ops",
     "optimizers",
     "record_attention",
+    "record_fp8_products",
     "router",
     "tensor",
 ]

@@ -1,13 +1,19 @@
-"""Switches FP8 attention on for a block of code."""
+"""Switches FP8 on for a block of code."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+
+import torch
 
 from .._base import precision
 from .._base.internals import run_at_trace_time
 from .._base.tracing import warn_once
+from .._ops.fp8_product import dtype_on
 from ..common import _upstream
 from ..common.recipe import DelayedScaling, Format, Recipe
+from .distributed._groups import resolve_group
+from .module._amax_history import update_after_block
 
 __all__ = [
     "FP8GlobalStateManager",
@@ -32,10 +38,10 @@ def autocast(
     amax_reduction_group: Any = None,
     _graph: bool = False,
 ) -> AbstractContextManager[None]:
-    """In the block, attention computes in FP8 if the recipe has `fp8_dpa` or `fp8_mha`.
+    """In the block, linear layers multiply in FP8, and attention does with `recipe.fp8_dpa`.
 
-    Its inputs and outputs stay 16-bit, as do the linear layers. The backward may run outside the
-    block. Scales come from each call's own tensors, so the other arguments have no effect.
+    Inputs, outputs and parameters keep their dtypes, and the backward may run outside the block.
+    `DelayedScaling` reduces its amaxes over `amax_reduction_group`, by default all ranks.
     Like `torch.autocast`, the block covers only the thread that enters it.
     """
     if recipe is None:
@@ -45,11 +51,24 @@ def autocast(
             f"the recipe is a {type(recipe).__name__}; expected a DelayedScaling or a "
             "Float8CurrentScaling from transformer_engine_rocm.common.recipe"
         )
-    if enabled and (recipe.fp8_dpa or recipe.fp8_mha):
-        return precision.using("e5m2" if recipe.fp8_format is Format.HYBRID else "e4m3")
-    if enabled:
+    if not enabled:
+        return precision.using(None, None)
+    if amax_reduction_group is not None and not torch.compiler.is_compiling():
+        amax_reduction_group = resolve_group("the amax reduction group", amax_reduction_group)
+    mode = None
+    if recipe.fp8_dpa or recipe.fp8_mha:
+        mode = "e5m2" if recipe.fp8_format is Format.HYBRID else "e4m3"
+    elif not recipe.fp8_linear:
         _warn_of_no_effect()
-    return precision.using(None)
+    return _enabled(mode, precision.Block(recipe, amax_reduction_group))
+
+
+@contextmanager
+def _enabled(mode: str | None, block: precision.Block) -> Iterator[None]:
+    with precision.using(mode, block):
+        yield
+    if not torch.compiler.is_compiling() and precision.current_block() is None:
+        update_after_block()
 
 
 def fp8_autocast(
@@ -77,8 +96,12 @@ def fp8_model_init(
 
 
 def check_fp8_support() -> tuple[bool, str]:
-    """Whether the linear layers can run in FP8, and if not, why."""
-    return False, "The linear layers compute in 16 bits. Only attention can run in FP8."
+    """Whether the current GPU has FP8 matrix products, and if not, why."""
+    if not torch.cuda.is_available():
+        return False, "There is no GPU. The CPU only emulates FP8 products, slowly."
+    if dtype_on(torch.device("cuda", torch.cuda.current_device()), "e4m3") is None:
+        return False, f"{torch.cuda.get_device_name()} has no FP8 matrix products."
+    return True, ""
 
 
 def check_mxfp8_support() -> tuple[bool, str]:
@@ -108,18 +131,23 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def is_fp8_enabled() -> bool:
-        """Whether the block puts anything in FP8."""
-        return precision.current() is not None
+        """Whether the block is enabled."""
+        return precision.current_block() is not None
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
-        """A recipe with which another block computes as this one does."""
-        mode = precision.current()
-        fp8_format = Format.E4M3 if mode == "e4m3" else Format.HYBRID
-        return DelayedScaling(fp8_format=fp8_format, fp8_dpa=mode is not None)
+        """The block's recipe, or the default one."""
+        block = precision.current_block()
+        return DelayedScaling() if block is None else block.recipe
+
+    @staticmethod
+    def get_fp8_group() -> Any:
+        """The group that the block was given."""
+        block = precision.current_block()
+        return None if block is None else block.group
 
 
 @run_at_trace_time
 def _warn_of_no_effect() -> bool:
-    message = "Nothing runs in FP8: only attention can, and its recipe needs fp8_dpa=True."
+    message = "Nothing runs in FP8: a recipe with fp8_linear=False needs fp8_dpa=True."
     return warn_once(message, topic=message)

@@ -1,6 +1,7 @@
 """Activation checkpointing with Transformer Engine's arguments."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,15 +80,28 @@ def checkpoint(
     return result if structure is None else pytree.tree_unflatten(result, structure)
 
 
+class _Announcement(threading.local):
+    is_first = is_repeat = False
+
+
+announced = _Announcement()
+
+
 @contextlib.contextmanager
 def activation_recompute_forward(
     activation_recompute: bool = False, recompute_phase: bool = False
 ) -> Iterator[None]:
     """Trainers' own checkpoints run both forwards in this, so that FP8 scales move only once.
 
-    Our scales come from each call's tensors, so a second run has no state to leave alone.
+    Each layer's repeats get the scales of its first runs, in the order of those.
     """
-    yield
+    before = announced.is_first, announced.is_repeat
+    announced.is_first = activation_recompute and not recompute_phase
+    announced.is_repeat = activation_recompute and recompute_phase
+    try:
+        yield
+    finally:
+        announced.is_first, announced.is_repeat = before
 
 
 def _suits_reentrant_form(inputs: tuple[Any, ...]) -> bool:

@@ -1,5 +1,7 @@
 """Checks of the layers' inputs. Each error names the argument, what came and what was expected."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ..._base.checks import check_integer
@@ -47,6 +49,15 @@ def check_same_dtype(name: str, value: torch.Tensor, parameter: torch.Tensor) ->
             f"{name} has dtype {value.dtype}; expected {parameter.dtype}, the module's "
             "params_dtype (or use torch.autocast)"
         )
+
+
+def check_splits(m_splits: Sequence[int], runs: int, rows: int | None) -> list[int]:
+    given = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
+    counts = [check_integer("an entry of m_splits", count, 0) for count in given]
+    if len(counts) != runs or rows not in (None, sum(counts)):
+        total = "" if rows is None else f" that add up to {rows}, the rows of inp"
+        raise ValueError(f"m_splits is {counts}; expected {runs} counts{total}")
+    return counts
 
 
 def check_init_methods(**methods: object) -> None:

@@ -1,10 +1,17 @@
 """A layer's matrix products, with the transfers that tensor parallelism adds to them."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
+from ..._base import precision
 from ..._base.extension import native
-from ..._ops import gemm
+from ..._base.extra_state import SCALES
+from ..._ops import fp8_gemm, gemm
+from ..._ops.fp8_gemm import Fp8Plan
 from ..._ops.gemm import MainGrad, TokenTransfers, activation_dtype
 from ..distributed._agreement import require_agreement
 from ..distributed._collectives import all_gather, reduce_scatter
@@ -18,6 +25,25 @@ from ..distributed._tensor_parallel import (
 )
 from ._base import BaseModule
 from ._checks import check_same_dtype
+from ._fp8 import ProductState, plan_without_history, runs_in_fp8
+
+
+class Method(NamedTuple):
+    """How one call of a product is to run."""
+
+    main_grad: MainGrad | None
+    fp8: Fp8Plan | None
+
+    def multiply(
+        self,
+        inp: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transfers: TokenTransfers | None = None,
+    ) -> Tensor:
+        if self.fp8 is None:
+            return gemm.linear(inp, weight, bias, self.main_grad, transfers)
+        return fp8_gemm.linear(inp, weight, bias, self.fp8, self.main_grad, transfers)
 
 
 class MultiplyingModule(BaseModule):
@@ -25,12 +51,43 @@ class MultiplyingModule(BaseModule):
 
     fuse_wgrad_accumulation = False
     parallel_mode: str | None = None
-    save_original_input = True  # Megatron sets it. No product keeps a quantized input.
+    save_original_input = False
+    _fp8_states: Mapping[int, ProductState] = MappingProxyType({})
     _sequence_axis = 0
     _has_compared_shapes = False
 
-    def _main_grad(self, is_first_microbatch: bool | None) -> MainGrad | None:
-        return MainGrad(bool(is_first_microbatch)) if self.fuse_wgrad_accumulation else None
+    def _method(self, weight: Tensor, is_first_microbatch: bool | None, index: int = 0) -> Method:
+        """For the module's `index`-th product."""
+        main_grad = MainGrad(bool(is_first_microbatch)) if self.fuse_wgrad_accumulation else None
+        block = precision.current_block()
+        is_fp8 = block is not None and runs_in_fp8(block, weight)
+        if block is not None and is_fp8 and not torch.compiler.is_compiling():
+            plan = self._fp8_state(index).plan(block, weight, is_first_microbatch, self.training)
+            return Method(main_grad, plan._replace(keeps_input=self.save_original_input))
+        if is_first_microbatch and index in self._fp8_states:
+            self._fp8_states[index].weight = None
+        if block is None or not is_fp8:
+            return Method(main_grad, None)
+        # A graph may be run again by a checkpoint, where no Python could hold its scales still.
+        return Method(main_grad, plan_without_history(block, weight.device))
+
+    def _fp8_state(self, index: int) -> ProductState:
+        if index not in self._fp8_states:
+            self._fp8_states = {**self._fp8_states, index: ProductState()}
+        return self._fp8_states[index]
+
+    def get_extra_state(self) -> Tensor:
+        record = super().get_extra_state()
+        scales = {index: state.scales() for index, state in self._fp8_states.items()}
+        if any(scales.values()):
+            vars(record)[SCALES] = scales
+        return record
+
+    def set_extra_state(self, state: object) -> None:
+        """Takes its FP8 scales. Those of other weights do not stay."""
+        scales: dict[int, Any] = getattr(state, SCALES, {})
+        for index in scales.keys() | self._fp8_states.keys():
+            self._fp8_state(index).load(scales.get(index, {}))
 
     def _linear(
         self,
@@ -38,35 +95,31 @@ class MultiplyingModule(BaseModule):
         weight: Tensor,
         bias: Tensor | None,
         mode: str | None,
-        main_grad: MainGrad | None,
+        method: Method,
     ) -> Tensor:
         """Parameters that are not split have been through `_shared`."""
         check_same_dtype("inp", inp, weight)
         if self.tp_size == 1 or mode is None:
-            return gemm.linear(inp, weight, bias, main_grad)
+            return method.multiply(inp, weight, bias)
         if self.sequence_parallel and inp.ndim < 2:
             raise ValueError(f"inp has shape {list(inp.shape)}; expected a sequence axis too")
-        return (self._column if mode == "column" else self._row)(inp, weight, bias, main_grad)
+        return (self._column if mode == "column" else self._row)(inp, weight, bias, method)
 
-    def _column(
-        self, inp: Tensor, weight: Tensor, bias: Tensor | None, main_grad: MainGrad | None
-    ) -> Tensor:
+    def _column(self, inp: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
         group, axis = self._group(), self._sequence_axis
         if not self.sequence_parallel:
             inp = sum_gradient(inp.to(activation_dtype(inp)), group)
-            return gemm.linear(inp, weight, bias, main_grad)
+            return method.multiply(inp, weight, bias)
         self._compare_shapes(inp)
         transfers = TokenTransfers(
             lambda t: all_gather(t, group, axis), lambda t: reduce_scatter(t, group, axis)
         )
-        return gemm.linear(inp, weight, bias, main_grad, transfers)
+        return method.multiply(inp, weight, bias, transfers)
 
-    def _row(
-        self, inp: Tensor, weight: Tensor, bias: Tensor | None, main_grad: MainGrad | None
-    ) -> Tensor:
+    def _row(self, inp: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
         if self.sequence_parallel:
             self._share_of("the sequence length", inp.shape[self._sequence_axis])
-        part = gemm.linear(inp, weight, None, main_grad)
+        part = method.multiply(inp, weight, None)
         if self.sequence_parallel:
             out = sum_and_split(part, self._group(), self._sequence_axis)
         else:

@@ -117,27 +117,29 @@ class ProjectingModule(MultiplyingModule):
         is_first_microbatch: bool | None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The product, with `interleaving` undone, and the bias if `return_bias` is set."""
-        mode, main_grad = self.parallel_mode, self._main_grad(is_first_microbatch)
+        mode = self.parallel_mode
         weight = self._joined(self.weight_names, mode is not None)
         bias = self._joined(self.bias_names, mode == "column") if self.use_bias else None
         check_input("inp", inp, (self.in_features,))
         check_same_device("inp", inp, weight)
-        if main_grad is not None and weight is not getattr(self, self.weight_names[0]):
+        method = self._method(weight, is_first_microbatch)
+        if method.main_grad is not None and weight is not getattr(self, self.weight_names[0]):
             raise ValueError(
                 "fuse_wgrad_accumulation came with sequence_parallel and no parallel_mode; "
                 "expected weight.sequence_parallel = True, and a trainer that sums its main_grad"
             )
         if self.return_bias:
-            out = self._linear(inp, weight, None, mode, main_grad)
+            out = self._linear(inp, weight, None, mode, method)
             return out, self._bias_for(out, bias)
         if interleaving is None:
-            return self._linear(inp, weight, bias, mode, main_grad), None
+            return self._linear(inp, weight, bias, mode, method), None
         # Copy whichever is smaller. A compiled graph serves every length, so it does not ask.
         is_short = not torch.compiler.is_compiling() and inp.numel() < self.in_features**2
-        if is_short or main_grad is not None:
-            return interleaving.undo(self._linear(inp, weight, bias, mode, main_grad), -1), None
+        keeps_cast = method.fp8 is not None and is_first_microbatch is not None
+        if is_short or keeps_cast or method.main_grad is not None:
+            return interleaving.undo(self._linear(inp, weight, bias, mode, method), -1), None
         bias = None if bias is None else interleaving.undo(bias, 0)
-        return self._linear(inp, interleaving.undo(weight, 0), bias, mode, None), None
+        return self._linear(inp, interleaving.undo(weight, 0), bias, mode, method), None
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

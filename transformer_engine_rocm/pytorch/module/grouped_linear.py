@@ -1,6 +1,7 @@
 """Several linear layers, each for its own run of the tokens, as in a mixture of experts."""
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from types import MappingProxyType
 from typing import Any
 
@@ -11,7 +12,13 @@ from ..._base.initialisers import InitMethod
 from ..._base.internals import disable_dynamo
 from ..._ops import gemm
 from ._base import Device, RngTrackerGetter
-from ._checks import check_init_methods, check_input, check_same_device, check_same_dtype
+from ._checks import (
+    check_init_methods,
+    check_input,
+    check_same_device,
+    check_same_dtype,
+    check_splits,
+)
 from ._products import MultiplyingModule
 
 __all__ = ["GroupedLinear"]
@@ -24,7 +31,7 @@ class GroupedLinear(MultiplyingModule):
     nothing, so an expert that is split between ranks is built with its share's sizes.
     """
 
-    # Megatron-core's checkpoints ask whether there are FP8 scales to store.
+    # Megatron-core's checkpoints would take upstream's pickled scales apart if these were set.
     fp8 = fp8_calibration = False
     fp8_meta: Mapping[str, Any] = MappingProxyType({"fp8_checkpoint": False})
 
@@ -63,6 +70,7 @@ class GroupedLinear(MultiplyingModule):
         self.in_features = check_integer("in_features", in_features, 1)
         self.out_features = check_integer("out_features", out_features, 1)
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.save_original_input = save_original_input
         self.parallel_mode = parallel_mode
         self.use_bias = bias
         self.return_bias = return_bias
@@ -81,23 +89,20 @@ class GroupedLinear(MultiplyingModule):
         check_same_device("inp", inp, weights[0])
         check_same_dtype("inp", inp, weights[0])
         rows = inp.reshape(-1, self.in_features)
-        given = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
-        counts = [check_integer("an entry of m_splits", count, 0) for count in given]
-        if len(counts) != self.num_gemms or sum(counts) != len(rows):
-            raise ValueError(
-                f"m_splits is {counts}; expected {self.num_gemms} counts that add up to "
-                f"{len(rows)}, the rows of inp"
-            )
+        counts = check_splits(m_splits, self.num_gemms, len(rows))
         added = biases if self.use_bias and not self.return_bias else []
-        out = gemm.grouped_linear(
-            rows, counts, weights, added, self._main_grad(is_first_microbatch)
-        )
+        methods = [self._method(each, is_first_microbatch, n) for n, each in enumerate(weights)]
+        if methods[0].fp8 is None:
+            out = gemm.grouped_linear(rows, counts, weights, added, methods[0].main_grad)
+        else:  # PyTorch's grouped FP8 product takes neither e5m2 nor one scale for a matrix.
+            runs = zip_longest(methods, rows.split_with_sizes(counts), weights, added)
+            out = torch.cat([method.multiply(x, w, b) for method, x, w, b in runs])
         if inp.ndim != 2:
             out = out.view(*inp.shape[:-1], self.out_features)
         return (out, [self._bias_for(out, bias) for bias in biases]) if self.return_bias else out
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
-        """Megatron-core calls this before it loads. A 16-bit layer has no scales to allocate."""
+        """Megatron-core calls this before it loads. Loading allocates the scales itself."""
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, bias={self.use_bias}"

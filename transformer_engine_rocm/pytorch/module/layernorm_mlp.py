@@ -98,12 +98,13 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Outputs:
         """Maps `[..., hidden_size]` to the same shape."""
         normalized = self._normalize(inp)
-        main_grad = self._main_grad(is_first_microbatch)
-        hidden = self._linear(normalized, self.fc1_weight, self.fc1_bias, "column", main_grad)
+        fc1 = self._method(self.fc1_weight, is_first_microbatch, 0)
+        fc2 = self._method(self.fc2_weight, is_first_microbatch, 1)
+        hidden = self._linear(normalized, self.fc1_weight, self.fc1_bias, "column", fc1)
         hidden = activate(hidden, self.activation, self.activation_params)
         bias = None if self.fc2_bias is None else self._shared(self.fc2_bias)
         added = None if self.return_bias else bias
-        out = self._linear(hidden, self.fc2_weight, added, "row", main_grad)
+        out = self._linear(hidden, self.fc2_weight, added, "row", fc2)
         is_gathered = self._sees_a_share and self.return_layernorm_output_gathered
         if is_gathered and self.return_layernorm_output:
             normalized = self._whole_sequence(normalized)

@@ -24,6 +24,9 @@ class Linear(ProjectingModule):
 
     With `fuse_wgrad_accumulation` the gradient of W is added to `weight.main_grad` inside its
     product, in that tensor's dtype. `is_first_microbatch=True` overwrites it instead.
+
+    In FP8, `is_first_microbatch=False` reuses the cast of W from the last call with True, and
+    `save_original_input` keeps x for the backward, in place of its cast.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Linear(ProjectingModule):
         super().__init__(device, params_dtype, get_rng_state_tracker, rng_tracker_name)
         self._split_between(tp_group, tp_size, sequence_parallel)
         self.name = name
+        self.save_original_input = save_original_input
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._add_projection(
             in_features,

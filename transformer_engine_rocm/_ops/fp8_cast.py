@@ -1,0 +1,61 @@
+"""Rounds a matrix to FP8 with one scale, in the layouts that the scaled product reads."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ALIGNMENT = 16  # The scaled product takes only multiples of this, except in its result's rows.
+_EXPONENT_BITS = 0x7F800000
+
+
+class Scaling(NamedTuple):
+    """How a matrix is brought into the range of `dtype`. The tensors are fp32 scalars."""
+
+    dtype: torch.dtype
+    scale: Tensor | None = None  # None fits it to the matrix's own largest magnitude.
+    amax: Tensor | None = None  # Is raised in place to that magnitude.
+    margin: int = 0  # The powers of two by which a fitted scale stays short
+    is_power_of_2: bool = False
+
+
+class Fp8Matrix(NamedTuple):
+    """Stands for `rows * descale`. Both scalars are NaN if the matrix was not finite."""
+
+    rows: Tensor | None
+    columns: Tensor | None  # The transpose, contiguous, and padded with zeros to ALIGNMENT
+    scale: Tensor
+    descale: Tensor
+
+
+def fitted_scale(amax: Tensor, dtype: torch.dtype, margin: int) -> Tensor:
+    """What takes `amax` to the dtype's largest value, short of `margin` powers of two."""
+    scale = torch.full_like(amax, torch.finfo(dtype).max * 2.0**-margin) / amax
+    largest = 1 / torch.finfo(torch.float32).tiny  # Its reciprocal is still a normal number.
+    return torch.where(amax > 0, scale.clamp_max(largest), 1.0)
+
+
+def cast_and_transpose(x: Tensor, scaling: Scaling, *, rows: bool, columns: bool) -> Fp8Matrix:
+    """The layouts that are asked for of `x * scale`, which saturates."""
+    dtype, scale = scaling.dtype, scaling.scale
+    amax = x.abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
+    if scaling.amax is not None:
+        scaling.amax.clamp_min_(amax)
+    if scale is None:
+        scale = fitted_scale(amax, dtype, scaling.margin)
+        if scaling.is_power_of_2:
+            scale = (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    # Saturation would hide an infinity from the loss scaler.
+    scale = torch.where(amax < torch.inf, scale, torch.nan)
+    limit = torch.finfo(dtype).max
+    scaled = (x * scale.view(1)).clamp_(-limit, limit)  # With an axis, it promotes x to fp32.
+    if columns and len(x) % ALIGNMENT:
+        scaled = F.pad(scaled, (0, 0, 0, -len(x) % ALIGNMENT))
+    rounded = scaled.to(dtype, memory_format=torch.contiguous_format)
+    return Fp8Matrix(
+        rounded[: len(x)].contiguous() if rows else None,
+        rounded.T.contiguous() if columns else None,
+        scale,
+        scale.reciprocal(),
+    )
