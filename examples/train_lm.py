@@ -81,7 +81,8 @@ class LanguageModel(torch.nn.Module):
         angles = self.rope(length if cache is None else cache.max_sequence_length)
         for layer in self.layers:
             x = layer(x, rotary_pos_emb=angles, inference_params=cache)
-        logits: torch.Tensor = self.head(x)
+        with te.autocast(enabled=False):  # The logits are worth their 16 bits.
+            logits: torch.Tensor = self.head(x)
         return logits
 
     def split_sequences(self, group: dist.ProcessGroup | None, mode: str = "p2p") -> None:
@@ -115,7 +116,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16 where the device has it")
     parser.add_argument("--backend", help="ck, ck-v3, ck-v2, aotriton, flash or unfused")
-    parser.add_argument("--fp8", action="store_true", help="train with attention in FP8")
+    parser.add_argument("--fp8", action="store_true", help="train the layers' products in FP8")
     add("--steps", count, 500, "training steps")
     add("--batch", count, 8, "sequences in a step")
     add("--context", count, 256, "bytes in a sequence")
@@ -312,7 +313,7 @@ def set_up(args: argparse.Namespace) -> Trainer:
     """Builds the trainer, and says what will run, from a trial pass that changes no weight."""
     try:
         trainer = Trainer(args)
-        with te.record_attention() as calls:
+        with te.record_attention() as calls, te.record_fp8_products() as products:
             trainer.backward()
     except ValueError as error:  # an unknown backend, one that cannot run, or an unreadable flag
         raise UsageError(one_line(error, args.backend)) from None
@@ -329,6 +330,8 @@ def set_up(args: argparse.Namespace) -> Trainer:
     if dist.is_initialized():
         shares = f"{args.context_parallel} to a sequence ({args.cp_comm_type})"
         print(f"processes {dist.get_world_size()} on {dist.get_backend()}, {shares}")
+    if products:
+        print(f"fp8       {', '.join(dict.fromkeys(call.backend for call in products))}")
     for direction, backend, kernel in dict.fromkeys(
         (call.direction, call.backend, call.kernel) for call in calls
     ):

@@ -38,14 +38,16 @@ def test_learns_more_than_byte_frequencies(example, device, capsys, monkeypatch)
     assert re.search(rf"forward +{family}.*\nbackward +{family}", capsys.readouterr().out)
 
 
-@pytest.mark.gpu
-def test_fp8_ends_at_the_loss_of_bf16(example, capsys):
-    arguments = ["--steps", 150, "--device", "cuda", "--dtype", "bf16", "--sample", 0]
+@pytest.mark.filterwarnings("ignore:FP8 attention")
+def test_fp8_ends_at_the_loss_of_bf16(example, device, capsys):
+    if device == "cuda" and not formats.family_of(torch.device("cuda")):
+        pytest.skip("this GPU has no FP8 kernels")
+    steps = 60 if device == "cpu" else 150
+    arguments = ["--steps", steps, "--device", device, "--dtype", "bf16", "--sample", 0]
     in_fp8 = train(example, *arguments, "--fp8")
     kernel = r"(aotriton \(|ck-v3 \(hopper_)fp8_"
-    if not re.search(rf"forward +{kernel}.*\nbackward +{kernel}", capsys.readouterr().out):
-        assert not formats.family_of(torch.device("cuda"))
-        pytest.skip("this GPU has no FP8 kernels")
+    on_gpu = rf"scaled_mm\nforward +{kernel}.*\nbackward +{kernel}"
+    assert re.search(f"fp8 +{'emulated' if device == 'cpu' else on_gpu}", capsys.readouterr().out)
     in_bf16 = train(example, *arguments)
     assert statistics.fmean(in_fp8[-30:]) == pytest.approx(
         statistics.fmean(in_bf16[-30:]), rel=0.02
