@@ -36,7 +36,7 @@ demo: install $(VENV)/extra-examples
 install: $(VENV)/installed
 
 test: PROFILE := $(if $(MISSING_AMD_TOOLS),,$(TEST_PROFILE))
-test: install $(VENV)/extra-test
+test: install $(VENV)/extra-test $(VENV)/extra-clients
 	PYTHONPATH="$(CURDIR)" $(PYTEST) $(ARGS)
 
 lint: $(VENV)/extra-lint $(VENV)/extra-test

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tomllib
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
 PYPROJECT = Path(__file__).resolve().parent.parent / "pyproject.toml"
@@ -14,9 +15,9 @@ DEFAULT_TORCH = "torch==2.13.0"
 OLDEST_TORCH = (2, 11)
 
 
-def pip_install(directory: Path, requirements: list[str]) -> None:
+def pip_install(directory: Path, requirements: list[str], options: Sequence[str] = ()) -> None:
     command = [str(directory / "bin" / "python"), "-m", "pip", "install", "--no-compile"]
-    if subprocess.run([*command, *requirements], check=False).returncode != 0:
+    if subprocess.run([*command, *options, *requirements], check=False).returncode != 0:
         sys.exit(f"Could not install {', '.join(requirements)}")
 
 
@@ -55,7 +56,9 @@ def create(directory: Path) -> None:
 def install_extra(directory: Path, extra: str) -> None:
     """Leaves the project out, so that pip neither rebuilds it nor picks another PyTorch."""
     extras = tomllib.loads(PYPROJECT.read_text())["project"]["optional-dependencies"]
-    pip_install(directory, extras[extra])
+    # These require PyTorch, which pip would exchange for one that wants the tests' Triton.
+    options = ["--no-deps"] if extra == "clients" else []
+    pip_install(directory, extras[extra], options)
 
 
 def main() -> None:
