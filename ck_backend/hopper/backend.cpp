@@ -83,6 +83,11 @@ const Image* image_for(const Call& call) {
   if (is_fp8(p)) return find_fp8_image(p, call.pass);
   if (decodes(call))
     return find_image("decode_sweep", dtype_name(p.dtype), kAny, p.head_dim_qk, p.head_dim_v);
+  if (call.pass == NVTE_ATTN_BACKWARD && features_of(p) == kPlain) {
+    const Image* part =
+        find_image(kPartKernel, dtype_name(p.dtype), kPlain, p.head_dim_qk, p.head_dim_v);
+    if (part && parts_of_sweeps(p, *part) > 1) return part;
+  }
   return find_image(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward", dtype_name(p.dtype),
                     features_of(p), p.head_dim_qk, p.head_dim_v);
 }
@@ -118,8 +123,8 @@ std::vector<std::string> refusals_of(const Call& call) {
   }
   refuse_if(rate.threshold == DropoutRate::kDraws, "takes no dropout of 1");
   refuse_if(is_backward && p.deterministic && p.d_bias.data &&
-                (p.queries.cu_seqlens || p.keys.cu_seqlens),
-            "sums the bias gradient of sequences with their own lengths in any order, and "
+                (p.queries.cu_seqlens || p.keys.cu_seqlens || features_of(p) & kMask),
+            "sums the bias gradient under a mask or cu_seqlens in any order, and "
             "deterministic results were asked for");
   refuse_if((p.head_dim_qk | p.head_dim_v) % 8 != 0, "needs head sizes that are multiples of 8");
   refuse_if(

@@ -25,7 +25,34 @@ TensorMap bias_map(const Problem& problem, int box_queries) {
   return gpu_runtime()->encode_tensor_map(problem.device_index, shape);
 }
 
+int64_t share_floats(const Image& image) {
+  return image.own_rows() * (image.head_dim_qk + image.head_dim_v);
+}
+
 }  // namespace
+
+// A few long sweeps leave much of the GPU idle in their last round, and parts of them fill it.
+int parts_of_sweeps(const Problem& p, const Image& image) {
+  constexpr int64_t kMostParts = 16, kMostRounds = 4, kStepsToStartAndEnd = 2, kLeastGain = 8;
+  const int64_t tiles = tile_capacity(whole_batch(p), p.keys, image.own_rows()) * p.kv_heads;
+  const int64_t units = gpu_runtime()->info(p.device_index).compute_units;
+  const bool are_even = p.window_left < 0 && p.window_right < 0;
+  if (p.deterministic || !are_even || tiles > kMostRounds * units) return 1;
+
+  const int64_t query_tiles = ceil_div(pair_extent(p.queries), image.streamed_rows);
+  const auto steps_with = [&](int64_t parts) {
+    const int64_t steps = ceil_div(query_tiles, parts) * (p.heads / p.kv_heads);
+    return ceil_div(tiles * parts, units) * (steps + kStepsToStartAndEnd);
+  };
+  // The shares take no more memory than Q.
+  const int64_t queries = p.queries.rows * (p.queries.packed ? 1 : p.batch) * p.heads;
+  const int64_t most = queries * p.head_dim_qk / (2 * tiles * share_floats(image));
+  int best = 1;
+  for (int parts = 2; parts <= std::min(most, kMostParts); ++parts) {
+    if (steps_with(parts) + kLeastGain <= steps_with(best)) best = parts;
+  }
+  return best;
+}
 
 Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
                void* workspace)
@@ -41,6 +68,12 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
       is_backward_ ? kBackwardWave : wave_of_queries(problem, image.own_rows(), row_bytes);
   params_.schedule =
       schedule_of(problem, round, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
+  if (image.kernel == kPartKernel) {
+    params_.schedule.parts = parts_of_sweeps(problem, image);
+    params_.schedule.heads_per_wave = 1;  // A head's key tiles then meet each query tile in L2.
+    params_.key_shares =
+        workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));
+  }
   blocks_ = persistent_blocks(problem, params_.schedule);
   if (tile_count(params_.schedule) > blocks_ || is_ordered())
     params_.claimed_tiles = workspace_.reserve<int32_t>(kMostSweeps);
@@ -108,6 +141,8 @@ void Launch::run(void* stream) {
     if (params_.claimed_tiles) ++params_.claimed_tiles;
     launcher.sweep(companion(image_, "backward_values", image_.features), blocks_, &params_);
   }
+  if (params_.key_shares)
+    pass("join_key_shares", tile_count(params_.schedule) / params_.schedule.parts);
 }
 
 void launch_dropout_mask(const Problem& problem, uint8_t* keep, void* stream) {

@@ -5,6 +5,11 @@
 
 namespace te_rocm::hopper {
 
+inline constexpr std::string_view kPartKernel = "backward_part";
+
+// Into how many parts that kernel's image should cut each sweep over the queries.
+int parts_of_sweeps(const Problem& problem, const Image& image);
+
 class Launch {
  public:
   // The workspace may be null for asking about sizes.

@@ -129,6 +129,7 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
   // A bias is larger than K and V, so sharing it in L2 counts for more.
   schedule.batch_first = !schedule.list && has_dense_bias(problem) && problem.bias.shape[0] == 1;
   schedule.tile_rows = tile_rows;
+  schedule.parts = 1;
   schedule.of_keys = of_keys;
   return schedule;
 }

@@ -54,7 +54,7 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
                      int64_t wave, bool is_ordered, Workspace& workspace);
 
 inline int64_t tile_count(const Schedule& schedule) {
-  return int64_t{schedule.capacity} * schedule.heads;
+  return int64_t{schedule.capacity} * schedule.heads * schedule.parts;
 }
 
 int64_t persistent_blocks(const Problem& problem, const Schedule& schedule);

@@ -55,6 +55,7 @@ struct Work {
   int32_t steps;   // streamed tiles, for keys over all query heads of the group
   bool is_last;    // Nothing is left, and the other fields mean nothing.
   bool has_holes;  // among the tile's own rows
+  uint16_t share;  // its place in Params::key_shares
 };
 
 struct Side {
@@ -77,6 +78,7 @@ struct Schedule {
   int32_t tiles, capacity;
   int32_t heads, heads_per_wave;
   int32_t tile_rows;
+  int32_t parts;  // into which each tile's sweep is cut
   bool of_keys;
   bool batch_first;  // Neighbours in a wave are one head of several batch entries.
 };
@@ -119,6 +121,7 @@ struct Params {
   float* d_q_sums;
   int32_t* d_q_turns;  // the key tile that may add next; null if any order will do
   int32_t slots;
+  float* key_shares;  // of dK and dV, for each part of a sweep; null if sweeps are whole
 
   const float* alibi_slopes;
   int64_t alibi_slopes_batch_stride;

@@ -24,6 +24,8 @@ CASES = {
     "one column for all": MASKED.but(mask_shape="11q1", heads=1, keys=140),
     "key-major": MASKED.but(transposed_pairs=True, heads=1, queries=260, head_dim=192),
     "with dropout": MASKED.but(dropout=0.1, heads=1, queries=260),
+    "with softcap": MASKED.but(softcap=5.0, heads=1, queries=260, head_dim=128),
+    "with a bias": MASKED.but(bias_type="post_scale_bias", heads=1, queries=264, head_dim=128),
 }
 
 
@@ -73,6 +75,8 @@ CROSSED = {"keys": 200, "lengths_kv": (190, 60)}
         PADDED.but(padding="left", **CROSSED, heads=1, softmax_type="learnable", lse=True),
         PADDED.but(padding="holes", **CROSSED, heads=1, mask_type="padding_causal_bottom_right"),
         PADDED.but(padding="holes", lengths_q=(0, 140), queries=150, heads=1, head_dim=256),
+        PADDED.but(padding="holes", queries=296, bias_type="post_scale_bias", head_dim=32),
+        PADDED.but(padding="left", queries=296, bias_type="post_scale_bias", dropout=0.1, heads=1),
     ],
     ids=repr,
 )

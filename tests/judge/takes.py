@@ -13,6 +13,9 @@ HOPPER_HEADS = {
     (): 256,
     ("mask",): 256,
     ("dropout", "mask"): 128,
+    ("softcap", "mask"): 256,
+    ("bias", "mask"): 128,
+    ("bias", "dropout", "mask"): 64,
     ("softcap",): 256,
     ("bias",): 128,
     ("alibi",): 128,
@@ -105,7 +108,7 @@ def _hopper_takes(problem):
         has_lengths = problem.cu_seqlens_q is not None or problem.cu_seqlens_kv is not None
         if not _is_aligned(bias) or bias.shape[2:] != _lengths(problem):
             return False
-        if _is_deterministic(problem) and has_lengths:
+        if _is_deterministic(problem) and (has_lengths or "mask" in _features(problem)):
             return False
     return (
         _is_ordinary(problem)

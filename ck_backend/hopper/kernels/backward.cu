@@ -6,6 +6,7 @@
 #include "kernels/backward_operands.cuh"
 #include "mask/hidden.cuh"
 #include "parts/dropout.cuh"
+#include "parts/key_shares.cuh"
 #include "parts/output.cuh"
 #include "parts/scores.cuh"
 #include "parts/visibility.cuh"
@@ -28,6 +29,12 @@ constexpr bool kStartsFromDelta = kOfValues && !(kFeatures & kDropout);
 
 // A key above this has all of its row's weight, to within the exponent's rounding.
 constexpr float kWholeWeight = 1 - 0x1p-14f;
+
+#ifdef ONLY_A_PART
+constexpr bool kSweepsPart = true;
+#else
+constexpr bool kSweepsPart = false;
+#endif
 
 using Cursor = ConsumerCursor<true>;
 
@@ -55,6 +62,11 @@ class Consumer {
         take_step<false>(at, --steps_left == 0);
       }
 
+      if constexpr (kHasMask) {  // Hearing the last step again spares the loop a register.
+        shared_.relay.hear(step_ - 1, at);
+        pending_slot_ = at.slot;
+      }
+
       QueryGradient d_q;
       if constexpr (kOfScores) {
         start_query_gradient(d_q);
@@ -63,9 +75,9 @@ class Consumer {
       shared_.k().release(tile_);
       if constexpr (kOfScores) {
         add_to_sums(d_q);
-        write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk);
+        write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk, 0);
       }
-      if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v);
+      if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v, kHeadDimQK);
     }
   }
 
@@ -126,7 +138,7 @@ class Consumer {
   // Gives the weights and the scores' gradient.
   __device__ void differentiate(PackedScores& packed_weights, PackedScores& d_scores, Cursor& at) {
     static_assert(!kIsCramped || !(kFeatures & kSoftcap));
-    static_assert(!(kFeatures & kSoftcap) || kFeatures == kSoftcap);
+    static_assert(!(kFeatures & kSoftcap) || (kFeatures & ~kMask) == kSoftcap);
     Scores weights, d_weights;
     // With one stage of each, this order gives both operands the most time to be loaded again.
     if constexpr (!kOfValues) start_weight_gradient(d_weights);
@@ -367,8 +379,11 @@ class Consumer {
 
   template <int kChannels>
   __device__ void write(Fragment<kChannels>& sums, const NVTEAttnRows& rows, float factor,
-                        int channels) const {
+                        int channels, int place_in_share) const {
     if (!rows.data) return;
+    if constexpr (kSweepsPart)
+      return KeyShare(p_, work().share, place_in_share, threadIdx.x - kWarpgroupThreads)
+          .write(sums);
     // The next step's buffer is free by now.
     write_rows(sums, {factor, factor},
                {rows, work().tile.keys, work().batch, work().head, work().tile.start + first_row(),

@@ -1,5 +1,6 @@
 // The backward's first and last steps, in blocks of two warpgroups.
 #include "parts/bias.cuh"
+#include "parts/key_shares.cuh"
 #include "parts/output.cuh"
 #include "parts/query_record.cuh"
 #include "parts/recording.cuh"
@@ -7,42 +8,79 @@
 namespace te_rocm::hopper {
 namespace {
 
-__device__ RowShare share_of_row(const Params& p, const Work& work, int row) {
-  const auto* out = row_address<uint16_t>(p.out, work.batch, work.head, row);
-  const auto* residual = row_address<int8_t>(p.out_residual, work.batch, work.head, row);
-  const auto* d_out = row_address<uint16_t>(p.d_out_rows, work.batch, work.head, row);
-  RowShare share{};
-#pragma unroll
-  for (int step = 0; step < kHeadDimV / 8 / kThreadsPerRow; ++step) {
-    const int channel = (step * kThreadsPerRow + threadIdx.x % kThreadsPerRow) * 8;
-    const bool inside = channel < p.head_dim_v;
-    const uint4 left = inside ? *reinterpret_cast<const uint4*>(out + channel) : uint4{};
-    const uint2 codes = inside ? *reinterpret_cast<const uint2*>(residual + channel) : uint2{};
-    const uint4 right = inside ? *reinterpret_cast<const uint4*>(d_out + channel) : uint4{};
-    const auto add = [&](uint32_t left_pair, uint32_t pair_codes, uint32_t right_pair) {
-      const float2 a = with_residuals(left_pair, pair_codes), b = unpack(right_pair);
+// Eight channels of a row.
+struct Piece {
+  uint4 out, d_out;
+  uint2 codes;
+
+  __device__ void add_to(RowShare& share) const {
+    const auto add = [&](uint32_t out_pair, uint32_t pair_codes, uint32_t d_out_pair) {
+      const float2 a = with_residuals(out_pair, pair_codes), b = unpack(d_out_pair);
       share.delta = fmaf(a.x, b.x, fmaf(a.y, b.y, share.delta));
-      share.lost += abs(int{int8_t(pair_codes)}) + abs(int{int8_t(pair_codes >> 8)});
     };
-    add(left.x, codes.x, right.x), add(left.y, codes.x >> 16, right.y);
-    add(left.z, codes.y, right.z), add(left.w, codes.y >> 16, right.w);
+    add(out.x, codes.x, d_out.x), add(out.y, codes.x >> 16, d_out.y);
+    add(out.z, codes.y, d_out.z), add(out.w, codes.y >> 16, d_out.w);
+    constexpr uint32_t kSigns = 0x80808080;
+    share.lost += __vsadu4(codes.x ^ kSigns, kSigns) + __vsadu4(codes.y ^ kSigns, kSigns);
   }
-  return share;
+};
+
+// Eight lanes read whole lines of all their rows together, and then each keeps a share of its own.
+__device__ RowShare share_of_row(const Params& p, const Work& work, bool is_token, int row) {
+  constexpr int kLanes = 8, kRows = kLanes / kThreadsPerRow;
+  constexpr int kPanels = padded_to_panels(kHeadDimV) / kPanelChannels;
+  const int place = lane() % kLanes, first_row = row - place / kThreadsPerRow;
+  const uint32_t tokens = __ballot_sync(kWholeWarp, is_token) >> (lane() - place);
+  const auto* out = row_address<uint16_t>(p.out, work.batch, work.head, first_row);
+  const auto* codes = row_address<int8_t>(p.out_residual, work.batch, work.head, first_row);
+  const auto* d_out = row_address<uint16_t>(p.d_out_rows, work.batch, work.head, first_row);
+
+  Piece pieces[kRows][kPanels] = {};
+#pragma unroll
+  for (int i = 0; i < kRows * kPanels; ++i) {
+    const int n = i / kPanels, channel = i % kPanels * kPanelChannels + 8 * place;
+    Piece& piece = pieces[n][i % kPanels];
+    const bool wanted = tokens >> n * kThreadsPerRow & 1 && channel < p.head_dim_v;
+    if (!wanted) continue;
+    piece = {*reinterpret_cast<const uint4*>(out + n * p.out.row_stride + channel),
+             *reinterpret_cast<const uint4*>(d_out + n * p.d_out_rows.row_stride + channel),
+             *reinterpret_cast<const uint2*>(codes + n * p.out_residual.row_stride + channel)};
+  }
+
+  RowShare shares[kRows] = {};
+#pragma unroll
+  for (int i = 0; i < kRows * kPanels; ++i)
+    pieces[i / kPanels][i % kPanels].add_to(shares[i / kPanels]);
+#pragma unroll
+  for (int half = kRows / 2; half > 0; half /= 2) {
+    const int distance = half * kThreadsPerRow;
+#pragma unroll
+    for (int n = 0; n < half; ++n) {
+      const bool is_upper = place & distance;
+      const RowShare kept = is_upper ? shares[n + half] : shares[n];
+      const RowShare given = is_upper ? shares[n] : shares[n + half];
+      shares[n] = {kept.delta + __shfl_xor_sync(kWholeWarp, given.delta, distance),
+                   kept.lost + __shfl_xor_sync(kWholeWarp, given.lost, distance)};
+    }
+  }
+  return shares[0];
 }
 
 }  // namespace
 
-// Writes the tile's statistics and clears its dQ sums.
-extern "C" __global__ void __launch_bounds__(kBlockThreads)
+// Writes the tile's statistics and clears its dQ sums. To fit more blocks than these on a
+// multiprocessor, the assembler would wait for each load in turn.
+extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128      ? 2
+                                                            : kStreamedRows > 64 ? 3
+                                                                                 : 4)
     preprocess(const __grid_constant__ Params p) {
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kStreamedRows);
+  QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32).clear();
+  if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
   record_statistics<Statistics>(p, work, slot, false, [&](bool is_token, int row) {
-    const RowShare share = is_token ? share_of_row(p, work, row) : RowShare{};
-    QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32).clear();
-    if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
-    return share;
+    return share_of_row(p, work, is_token, row);
   });
 }
 
@@ -76,6 +114,29 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
                 channel, min(channel + kChannels, p.head_dim_qk)},
                staging, part);
   });
+}
+
+// Adds up the parts of a cut sweep. A block takes one key tile.
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    join_key_shares(const __grid_constant__ Params p) {
+  const int parts = p.schedule.parts, consumer = threadIdx.x / kWarpgroupThreads;
+  const Work work = work_at(p, p.schedule, blockIdx.x * parts, kStreamedRows);
+  if (work.is_last) return;
+  __shared__ SharedTile<kOwnRows, kPanelChannels> staging;
+  const auto join = [&]<int kPlace, int kAll>(const NVTEAttnRows& rows, float factor, int end) {
+    unrolled<0, kAll, kPanelChannels>([&]<int kFirst>() {
+      Fragment<std::min(kAll - kFirst, kPanelChannels)> sums;
+      sums.clear();
+      for (int part = 0; part < parts; ++part)
+        KeyShare(p, work.share + part, kPlace + kFirst, threadIdx.x).add_to(sums);
+      write_rows(sums, {factor, factor},
+                 {rows, work.tile.keys, work.batch, work.head,
+                  work.tile.start + consumer * kWarpgroupRows, kFirst, end},
+                 staging, consumer);
+    });
+  };
+  if (p.d_k.data) join.operator()<0, kHeadDimQK>(p.d_k, p.scale, p.head_dim_qk);
+  if (p.d_v.data) join.operator()<kHeadDimQK, kHeadDimV>(p.d_v, 1, p.head_dim_v);
 }
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads)

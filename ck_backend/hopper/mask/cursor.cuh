@@ -31,7 +31,7 @@ class Relay {
 
  private:
   static constexpr int kSlots = 8;
-  static_assert(!kHasMask || kStreamedStages + 2 <= kSlots);
+  static_assert(!kHasMask || kStreamedStages + 3 <= kSlots);
 
   Step steps_[kSlots];
 };

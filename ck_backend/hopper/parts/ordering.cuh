@@ -69,7 +69,6 @@ class Ordering {
   }
 
   __device__ void usher_along_list(const Params& p, const Work& work, uint32_t step, int usher) {
-    static_assert(!kHasMask || !kHasBias);
     ListCursor<true> at(p, work);
     for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
       if (step % kQueryUshers != usher) continue;

@@ -1,6 +1,7 @@
 // Writes a warpgroup's rows from its registers.
 #pragma once
 
+#include "kernels/image.cuh"
 #include "parts/residual.cuh"
 #include "parts/tiles.cuh"
 
@@ -50,7 +51,10 @@ __device__ void write_rows(Fragment<kChannels>& sums, const float (&factors)[2],
                            const Destination& to, Staging& staging, int consumer,
                            Rounding round = {}) {
   constexpr int kRowsAtOnce = 4;
-  const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8, chunk = lane() % 8;
+  const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8;
+  // The shuffle changes nothing, but ptxas then carries no offset out of a masked loop, which
+  // spills.
+  const int chunk = (kHasMask ? __shfl_sync(kWholeWarp, lane(), lane()) : lane()) % 8;
   const int tokens = to.span.length - to.first_row - row,
             owned = to.span.extent - to.first_row - row;
   const int first_channel = to.first_channel + 8 * chunk;

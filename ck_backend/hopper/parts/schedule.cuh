@@ -63,11 +63,20 @@ __device__ inline Place place_in_waves(const Schedule& schedule, int countdown, 
   return {first_of_wave + place % wave_size, tiles - 1 - place / wave_size};
 }
 
+// A part that is left with no streamed tile takes one step on which it sees nothing.
+__device__ inline Band part_of(const Band& band, int part, int parts, int streamed_rows) {
+  const int tiles = (band.end - band.begin + streamed_rows - 1) / streamed_rows;
+  const int first = tiles * part / parts, end = tiles * (part + 1) / parts;
+  if (first == end) return {1, -1, 0, 1};
+  return {band.lowest, band.highest, band.begin + first * streamed_rows,
+          min(band.begin + end * streamed_rows, band.end)};
+}
+
 __device__ inline Work work_at(const Params& p, const Schedule& schedule, int index,
                                int streamed_rows) {
   const int tiles = schedule.list ? *schedule.list_size : schedule.tiles;
   const int members = schedule.list ? schedule.heads : schedule.heads * p.round.count;
-  const int countdown = tiles * members - 1 - index;
+  const int countdown = tiles * members - 1 - index / schedule.parts;
   if (countdown < 0) return {.is_last = true};
   const auto [member, rank] = place_in_waves(schedule, countdown, tiles, members);
   const int inner = schedule.batch_first ? p.round.count : schedule.heads;
@@ -80,9 +89,11 @@ __device__ inline Work work_at(const Params& p, const Schedule& schedule, int in
   Band band = band_of(p, tile, schedule.tile_rows, schedule.of_keys);
   band.begin -= band.begin % streamed_rows;
   band.end = max(band.end, 1);
+  if (schedule.parts > 1)
+    band = part_of(band, index % schedule.parts, schedule.parts, streamed_rows);
   const int steps = (band.end - band.begin + streamed_rows - 1) / streamed_rows *
                     (schedule.of_keys ? p.heads_per_kv : 1);
-  return {tile, band, max(tile.entry - 1, 0), head, steps, false};
+  return {tile, band, max(tile.entry - 1, 0), head, steps, false, false, uint16_t(index)};
 }
 
 // The workspace has a slot for each tile of a side. A packed sequence has those from here up to its
