@@ -34,7 +34,7 @@ def panel_width(head_dim: int) -> int:
 
     The widest heads are split too, so that their panels can take turns in shared memory.
     """
-    return head_dim & -head_dim if head_dim <= 256 else 128
+    return min(head_dim & -head_dim, 256 if head_dim <= 256 else 128)
 
 
 @dataclass(frozen=True)
@@ -105,4 +105,7 @@ class Image:
     def precision(self) -> str | None:
         if self.dtype != "fp32":
             return None
-        return "ieee" if self.optional & Feature.EXACT_FP32 else "tf32"
+        if not self.optional & Feature.EXACT_FP32:
+            return "tf32"
+        # Aligned images split each operand into three bf16 parts, which beats two TF32 ones.
+        return "bf16x6" if self.aligned else "ieee"

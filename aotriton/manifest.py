@@ -22,11 +22,16 @@ ARCHITECTURES = tuple(SHARED_BYTES)
 ATTENTION_KERNELS = ("attn_fwd", "bwd_dkdv", "bwd_dq")
 
 _HALF = ("bf16", "fp16")
+_FP32 = ("fp32",)
+_HOPPER = ("sm_90",)
+_EXACT = Feature.EXACT_FP32
 _ANY_CALL = ~Feature.NONE
 _EVERYTHING = ~Feature.PAGES
 _ALIGNED = _EVERYTHING & ~Feature.UNALIGNED
 _PLAIN = Feature.SEQUENCES | Feature.NO_TENSOR_MAPS | Feature.UNALIGNED_BIAS
 _COMMON_HEADS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+_ABSORBED_MLA = (576, 512)
+_WIDEST_HEADS = ((512, 512), _ABSORBED_MLA)
 
 
 def _square(*head_dims: int) -> tuple[tuple[int, int], ...]:
@@ -57,7 +62,7 @@ _BIAS = Feature.POST_SCALE_BIAS | Feature.EARLY_SCALE
 _SCORED = _PLAIN | Feature.ALIBI | Feature.SOFTCAP
 
 VARIANTS = (
-    Variant("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, architectures=("sm_90",)),
+    Variant("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, architectures=_HOPPER),
     Variant("plain", _HALF, _COMMON_HEADS, _PLAIN),
     Variant("dropout", _HALF, _square(64, 128), _PLAIN, always=Feature.DROPOUT),
     Variant("bias", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS),
@@ -65,32 +70,37 @@ VARIANTS = (
     Variant("scored", _HALF, _square(64, 128, 256), _SCORED, always=Feature.EARLY_SCALE),
     Variant("masked", _HALF, _square(64, 128, 256), _PLAIN, Feature.MASK, tuned_as="plain"),
     Variant("featured", _HALF, _square(64, 128, 256), _ALIGNED),
+    Variant("plain", _HALF, _WIDEST_HEADS, _PLAIN, architectures=_HOPPER),
     Variant(
         "tf32",
-        ("fp32",),
+        _FP32,
         _square(64, 128),
         _ALIGNED & ~Feature.EXACT_FP32,
         architectures=("sm_80", "sm_90", "gfx942"),
+        tuned_as="plain",
     ),
-    Variant("general", _HALF, _square(128, 512), _EVERYTHING),
-    Variant("general", ("fp32",), _square(64, 128, 256, 512), _EVERYTHING),
+    Variant("plain", _FP32, _square(64, 128), _PLAIN | _EXACT, architectures=_HOPPER),
+    Variant("featured", _FP32, _square(64, 128), _ALIGNED, architectures=_HOPPER, tuned_as="plain"),
+    Variant("general", _HALF, _square(128, 512, 576), _EVERYTHING),
+    Variant("general", _FP32, _square(64, 128, 256, 512, 576), _EVERYTHING),
 )
 
 _GENERATING = _SCORED | Feature.EARLY_SCALE
 _WIDE = _GENERATING | Feature.MANY_ROWS
 _CACHE_HEADS = _square(64, 128, 256)
+_ALL_CACHE_HEADS = (*_CACHE_HEADS, _ABSORBED_MLA)
 _paged = partial(Variant, always=Feature.PAGES, only_kernel="attn_fwd")
 _decoding = partial(Variant, dtypes=_HALF, head_dims=_CACHE_HEADS, only_kernel="attn_decode")
 
 # Forwards over a KV cache.
 GENERATION_VARIANTS = (
     _paged("paged", _HALF, _CACHE_HEADS, _GENERATING),
-    _paged("paged_general", (*_HALF, "fp32"), _square(128, 512), _EVERYTHING),
+    _paged("paged_general", (*_HALF, "fp32"), _square(128, 576), _EVERYTHING),
     _decoding("narrow", optional=_GENERATING | Feature.PAGES),
     _decoding("wide", optional=_PLAIN | Feature.MANY_ROWS | Feature.PAGES),
-    _decoding("scored_wide", optional=_WIDE | Feature.PAGES),
+    _decoding("scored_wide", head_dims=_ALL_CACHE_HEADS, optional=_WIDE | Feature.PAGES),
     _decoding("paged_narrow", optional=_GENERATING, always=Feature.PAGES),
-    _decoding("paged_wide", optional=_WIDE, always=Feature.PAGES),
+    _decoding("paged_wide", head_dims=_ALL_CACHE_HEADS, optional=_WIDE, always=Feature.PAGES),
 )
 
 
@@ -131,7 +141,7 @@ def helper_images(architecture: str) -> Iterator[Image]:
         combine = helper(
             "combine_splits", "aligned", dtype, _WIDE | Feature.PAGES, Tiling(1, 16, 1, 1)
         )
-        for qk, v in _CACHE_HEADS:
+        for qk, v in _ALL_CACHE_HEADS:
             yield replace(combine, head_dim_qk=qk, head_dim_v=v)
     yield helper("describe_sequences", "general", "any", _ANY_CALL, Tiling(1, 4096, 4, 1))
     yield helper("classify_mask", "general", "any", _ANY_CALL, Tiling(1, 1, 8, 1))

@@ -39,6 +39,10 @@ def _using(images: Sequence[CompiledImage], scratch: Path) -> Iterator[None]:
             del os.environ["NVTE_AOTRITON_IMAGE_DIR"]
 
 
+def _kind(image: Image) -> tuple[str, str, int]:
+    return image.variant, image.dtype, image.head_dim_qk
+
+
 def _fastest(
     current: CompiledImage,
     rivals: Sequence[CompiledImage],
@@ -80,11 +84,13 @@ def main() -> None:
     args = parser.parse_args()
 
     table = TuningTable.for_architecture(args.arch)
-    # fp16 shares bf16's rules and "masked" those of "plain". General images are for coverage.
+    # fp16 shares bf16's rules, and general images are for coverage.
+    borrowers = {(each.name, *each.dtypes[:1]) for each in manifest.VARIANTS if each.tuned_as}
     family = [
         image
         for image in manifest.attention_images(args.arch, table)
-        if image.dtype == "bf16" and not image.variant.endswith(("general", "masked"))
+        if image.dtype != "fp16" and not image.variant.endswith("general")
+        if (image.variant, image.dtype) not in borrowers
     ]
     rivals = {
         image: [
@@ -94,8 +100,8 @@ def main() -> None:
         for image in family
         if any(fnmatch.fnmatch(image.name, pattern) for pattern in args.images)
     }
-    kinds = {(image.variant, image.head_dim_qk) for image in rivals}
-    family = [image for image in family if (image.variant, image.head_dim_qk) in kinds]
+    kinds = set(map(_kind, rivals))
+    family = [image for image in family if _kind(image) in kinds]
     helpers = list(manifest.helper_images(args.arch))
     tried = {rival for group in rivals.values() for rival in group} - set(family)
     compiled = compile_all([*family, *helpers, *tried], args.jobs, may_fail=tried)
@@ -114,8 +120,7 @@ def main() -> None:
     fitting = {image for image, result in compiled.items() if result.facts.shared_bytes <= limit}
     with tempfile.TemporaryDirectory() as scratch:
         for image, group in rivals.items():
-            kind = image.variant, image.head_dim_qk
-            siblings = [other for other in family if (other.variant, other.head_dim_qk) == kind]
+            siblings = [other for other in family if _kind(other) == _kind(image)]
             best = _fastest(
                 compiled[image],
                 [compiled[rival] for rival in group if rival in fitting],

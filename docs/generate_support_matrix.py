@@ -41,7 +41,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "Head size 1": {"head_dims": (1, 1)},
     "Head size 64": {"head_dims": (64, 64)},
     "Head size 256": {"head_dims": (256, 256)},
-    "Head size 512": {"head_dims": (512, 512)},
+    "Head size 576": {"head_dims": (576, 576)},
     "Head size 1024": {"head_dims": (1024, 1024)},
     "Head sizes 192 and 128": {"head_dims": (192, 128)},
     "Grouped heads": {"kv_heads": 2},

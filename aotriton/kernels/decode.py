@@ -53,8 +53,10 @@ def attn_decode(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     running, out = sweep_keys(p, maps, q, queries, head[:, None], kv_head, key_span, band, IMAGE)
     tl.store(p.splits.peaks + records, running.peak, mask=is_token)
     tl.store(p.splits.totals + records, running.total, mask=is_token)
-    channels = records[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    tl.store(p.splits.outs + channels, out[0], mask=is_token[:, None])
+    WIDTH: tl.constexpr = out[0].shape[1]
+    channels = records[:, None] * CHANNELS + tl.arange(0, WIDTH)[None, :]
+    for i in tl.static_range(len(out)):
+        tl.store(p.splits.outs + channels + i * WIDTH, out[i], mask=is_token[:, None])
 
 
 @triton.jit

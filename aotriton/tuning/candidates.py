@@ -52,15 +52,37 @@ def _stages(image: Image, depth: int) -> int:
 def _decoding_candidates(image: Image) -> Iterator[Tiling]:
     """Tiles have at most 64 keys, so that they lie inside pages of any multiple of that."""
     shapes = [(64, 4), (128, 8)] if image.optional & Feature.MANY_ROWS else [(16, 2), (16, 4)]
-    depths = (1, 2) if image.is_amd else (2, 3, 4)
+    depths: tuple[int, ...] = (1, 2) if image.is_amd else (2, 3, 4)
+    if image.head_dim_qk > 256:
+        shapes, depths = [(32, 4), (64, 8)], (2,)
     keys = (16, 32) if image.head_dim_qk > 128 else (32, 64)
     for (own, warps), streamed, depth in product(shapes, keys, depths):
         yield Tiling(own, streamed, warps, _stages(image, depth))
 
 
+def _bulky_candidates(image: Image) -> Iterator[Tiling]:
+    """For fp32 and the widest heads, whose registers the estimate does not cover."""
+    is_dkdv = image.kernel == "bwd_dkdv"
+    if image.dtype == "fp32":
+        for (own, warps), streamed in product([(64, 4), (128, 8)], (32, 64)):
+            if streamed * image.head_dim_qk <= 4096:
+                sweeps = is_dkdv and image.head_dim_qk > 64
+                yield Tiling(own, streamed, warps, 2, None, sweeps)
+        return
+    for (own, warps), (streamed, stages) in product(
+        [(32, 4), (64, 8)], [(16, 2), (32, 1), (32, 2)]
+    ):
+        tiling = Tiling(own, streamed, warps, stages, None, is_dkdv)
+        if _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]:
+            yield tiling
+
+
 def candidates(image: Image) -> Iterator[Tiling]:
     if image.kernel == "attn_decode":
         yield from _decoding_candidates(image)
+        return
+    if image.dtype == "fp32" or image.head_dim_qk > 256:
+        yield from _bulky_candidates(image)
         return
     is_dkdv = image.kernel == "bwd_dkdv"
     shapes = [(64, 4), (128, 8), (128, 4)] + [(64, 8)] * (is_dkdv and image.head_dim_qk > 128)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,6 +60,8 @@ class TrainingTrial(Trial):
         def random(*size: int) -> torch.Tensor:
             return torch.randn(size, dtype=dtype, device="cuda")
 
+        if image.dtype == "fp32" or image.head_dim_qk > 256:  # These take many times as long.
+            shape = replace(shape, batch=shape.batch // 4)
         tokens = shape.batch, shape.length
         tensors = {
             "q": random(*tokens, shape.heads, image.head_dim_qk),
@@ -102,9 +104,10 @@ class TrainingTrial(Trial):
 class GenerationTrial(Trial):
     def __init__(self, image: Image, batch: int, queries: int, heads: int, kv_heads: int) -> None:
         size = image.head_dim_qk
-        keys = _CACHE_BYTES // (batch * kv_heads * size * 4)
+        keys = _CACHE_BYTES // (batch * kv_heads * size * 4) // _PAGE_SIZE * _PAGE_SIZE
         q = torch.randn(batch, queries, heads, size, dtype=torch.bfloat16, device="cuda")
         k, v = torch.randn(2, batch, keys, kv_heads, size, dtype=q.dtype, device="cuda")
+        v = v[..., : image.head_dim_v]
         self._options: dict[str, Any] = {
             "qkv_layout": "bshd_bshd_bshd",
             "attn_mask_type": "padding_causal_bottom_right",
@@ -112,7 +115,7 @@ class GenerationTrial(Trial):
         if image.variant == "scored_wide":
             self._options["softcap"] = 50.0
         if image.always & Feature.PAGES:
-            k, v = (each.view(-1, _PAGE_SIZE, kv_heads, size) for each in (k, v))
+            k, v = (each.view(-1, _PAGE_SIZE, *each.shape[2:]) for each in (k, v))
             table = torch.randperm(len(k), dtype=torch.int32, device="cuda").view(batch, -1)
             self._options |= {"page_table_k": table, "page_table_v": table}
             self._options["qkv_layout"] = "paged_kv_bshd_bshd_bshd"

@@ -19,7 +19,7 @@ using Pass = NVTEAttnPass;
 
 // Validation enforces these, so a row position or a (batch, head) index fits 32 bits with room to
 // add two of them.
-inline constexpr int64_t kMaxHeadDim = 512;
+inline constexpr int64_t kMaxHeadDim = 576;
 inline constexpr int64_t kMaxRows = int64_t{1} << 29;
 inline constexpr int64_t kMaxBatchTimesHeads = int64_t{1} << 29;
 
@@ -73,8 +73,8 @@ inline constexpr int64_t kMinDecodingKeys = 256;
 constexpr bool is_decoding(const Problem& problem) {
   return problem.queries.max_length <= kMaxDecodingQueries &&
          problem.keys.max_length >= kMinDecodingKeys && problem.dtype != kNVTEFloat32 &&
-         problem.head_dim_qk <= 256 && problem.head_dim_v <= 256 && problem.dropout == 0 &&
-         !has_dense_bias(problem) && !has_mask_of_pairs(problem);
+         problem.head_dim_v <= 512 && problem.dropout == 0 && !has_dense_bias(problem) &&
+         !has_mask_of_pairs(problem);
 }
 
 // Where packed sequences start; null on a dense side.

@@ -153,8 +153,8 @@ def test_size_limits_are_refused_at_once():
         te.attention(row, keys, keys, backend="ck")
     with pytest.raises(ValueError, match=str(2**29)):
         te.attention(row.expand(2**50, 1, 1, 8), row, row)
-    wide = torch.zeros(1, 1, 1, 513)
-    with pytest.raises(ValueError, match="512"):
+    wide = torch.zeros(1, 1, 1, 577)
+    with pytest.raises(ValueError, match="576"):
         te.attention(wide, wide, wide, backend="ck")
 
 

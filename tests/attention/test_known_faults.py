@@ -131,7 +131,7 @@ def test_one_token_with_groups_of_any_size(target, kv_heads, keys, head_dim):
     check(case, target)
 
 
-@pytest.mark.parametrize("head_dim", [6, 512])
+@pytest.mark.parametrize("head_dim", [6, 576])
 def test_unusual_head_sizes(target, head_dim):
     check(Case(batch=1, heads=16, queries=40, head_dim=head_dim), target)
 

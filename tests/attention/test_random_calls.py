@@ -90,7 +90,7 @@ def _draw_any_shapes(rng):
         return rng.choice([rng.randint(0, 8), near_tile, rng.randint(1, 100), rng.randint(1, 300)])
 
     def head_size():
-        return rng.choice([rng.randint(1, 40), 8 * rng.randint(1, 32), rng.randint(1, 512), 64])
+        return rng.choice([rng.randint(1, 40), 8 * rng.randint(1, 32), rng.randint(1, 576), 64])
 
     head_dim, kv_heads = head_size(), rng.randint(1, 3)
     return Case(

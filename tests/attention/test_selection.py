@@ -142,9 +142,9 @@ def test_falling_to_unfused_warns_once_with_reasons_and_bytes():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert_ran(both_passes(module, tensor(head_dim=520)), "unfused")
+            assert_ran(both_passes(module, tensor(head_dim=584)), "unfused")
     (warning,) = caught
-    for part in ("3,072 bytes", "512", "softcap"):
+    for part in ("3,072 bytes", "576", "softcap"):
         assert part in str(warning.message)
 
 

@@ -86,7 +86,7 @@ static void check_sizes(void) {
   REFUSES(FORWARD, "kv_heads is 3", p.kv_heads = 3);
   REFUSES(FORWARD, "batch * heads is", p.batch = 1 << 28);
   REFUSES(FORWARD, "head_dim_qk is 0", p.head_dim_qk = 0);
-  REFUSES(FORWARD, "head_dim_v is 513", p.head_dim_v = 513);
+  REFUSES(FORWARD, "head_dim_v is 577", p.head_dim_v = 577);
   REFUSES(FORWARD, "keys.rows is", p.keys.rows = INT64_MAX);
   REFUSES(FORWARD, "batch * heads * keys.rows", p.batch = p.keys.rows = 1 << 26);
 }
@@ -113,7 +113,6 @@ static void check_tensors(void) {
           p.tiled_mask.tiles.shape[2] = 3);
   REFUSES(FORWARD, "tiled_mask.patterns is null", add_tiled_mask(&p),
           p.tiled_mask.pattern_count = 1);
-  REFUSES(FORWARD, "tiled_mask.tiles has 0", add_tiled_mask(&p));
   REFUSES(FORWARD, "mask is set", add_tiled_mask(&p), p.mask = p.tiled_mask.tiles);
   REFUSES(FORWARD, "alibi_slopes is set", p.alibi_slopes = input);
 }

@@ -138,7 +138,7 @@ TEST(backend_query_answers_for_the_default_device) {
     check_contains(nvte_attn_last_error(), reason);
   };
   check_refused(query(kNVTEBFloat16, NVTE_THD_T2HD, 64), "K has dtype kNVTEBFloat16");
-  check_refused(query(kNVTEFloat16, NVTE_THD_T2HD, 513), "head_dim_qk is 513");
+  check_refused(query(kNVTEFloat16, NVTE_THD_T2HD, 577), "head_dim_qk is 577");
   check_refused(query(kNVTEFloat16, NVTE_T3HD, 64), "expected that of K");
   check_refused(query(kNVTEFloat16, NVTE_Paged_KV_THD_BSHD_BSHD, 64), "not paged");
   const ScopedFlag off("NVTE_FUSED_ATTN", "0");

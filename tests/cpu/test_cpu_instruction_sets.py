@@ -20,7 +20,7 @@ CASES = {
     "bf16": BASE.but(dtype=torch.bfloat16, keys=300, window=(70, 9), sharpness=4),
     "one_channel": BASE.but(head_dim=1, head_dim_v=3, layout="unaligned"),
     "odd_channels": BASE.but(dtype=torch.float16, head_dim=37, head_dim_v=91, layout="unaligned"),
-    "widest_heads": BASE.but(head_dim=512, queries=70, batch=1),
+    "widest_heads": BASE.but(head_dim=576, queries=70, batch=1),
     "one_query": BASE.but(queries=1, keys=700, heads=6, kv_heads=2),
     "keyless_rows": BASE.but(keys=20, mask_type="causal_bottom_right", softmax_type="learnable"),
     "holes": BASE.but(mask_type="padding_causal", padding="holes", bias_type="alibi", dropout=0.2),

@@ -50,7 +50,7 @@ VARIANT_CASES = {
 FORWARD_IMAGE = re.compile(r"attn_fwd_(\w+)_(\w+)_d(\d+)(?:v(\d+))?")
 # gfx90a reaches its scratch through the buffer in s[0:3].
 SCRATCH_ACCESS = re.compile(r"\tscratch_|, off, s\[0:3\]")
-MAY_SPILL = "_fp32_d512"
+MAY_SPILL = ("_fp32_d512", "_fp32_d576")
 
 
 def forward_images(folder):

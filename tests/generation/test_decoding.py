@@ -37,10 +37,19 @@ def test_each_decoding_image(triton_target, variant, dtype, head_dim):
     assert call.kernel == f"attn_decode_{variant}_{dtype}_d{head_dim}"
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(("variant", "page_size"), [("scored_wide", None), ("paged_wide", 24)])
+def test_absorbed_mla_decodes(triton_target, variant, page_size, dtype):
+    case = SMALL.but(dtype=DTYPES[dtype], head_dim=576, head_dim_v=512, heads=7)
+    with paging(page_size):
+        (call,) = check(case, triton_target)
+    assert call.kernel == f"attn_decode_{variant}_{dtype}_d576v512"
+
+
 @pytest.mark.parametrize(
     ("variant", "dtype", "head_dim"),
     [("paged", dtype, size) for dtype in ("bf16", "fp16") for size in (64, 128, 256)]
-    + [("paged_general", dtype, size) for dtype in DTYPES for size in (128, 512)],
+    + [("paged_general", dtype, size) for dtype in DTYPES for size in (128, 576)],
 )
 def test_each_paged_image(triton_target, variant, dtype, head_dim):
     case = PROMPT if variant == "paged" else EVERYTHING

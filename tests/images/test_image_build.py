@@ -52,7 +52,7 @@ def test_some_image_takes_every_feature_at_the_largest_head(architecture):
     general = {
         (image.kernel, image.dtype)
         for image in images
-        if image.optional | Feature.PAGES == ~Feature.NONE and image.head_dim_qk in (0, 512)
+        if image.optional | Feature.PAGES == ~Feature.NONE and image.head_dim_qk in (0, 576)
     }
     kernels = (*manifest.ATTENTION_KERNELS, "bwd_dbias", "bwd_preprocess")
     assert general >= set(itertools.product(kernels, ("fp16", "bf16", "fp32")))

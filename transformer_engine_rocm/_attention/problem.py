@@ -10,7 +10,7 @@ from .._base.internals import are_transforms_active, is_in_dual_level
 from .._base.tracing import is_eager
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_FUSED_HEAD_DIM = 512
+MAX_FUSED_HEAD_DIM = 576
 FUSED_BACKENDS = ("ck", "ck-v3", "ck-v2", "aotriton")
 BACKENDS = (*FUSED_BACKENDS, "flash", "unfused")
 # Transformer Engine's one value for both versions, between which their flags still choose.
