@@ -11,7 +11,7 @@ namespace te_rocm::amd {
 namespace {
 
 // As in images/centring.py.
-constexpr int64_t kPanelChannels = 64, kRecordBytes = (2 * kPanelChannels + 4) * sizeof(float);
+constexpr int64_t kPanelChannels = 64, kRecordBytes = (2 * kPanelChannels + 8) * sizeof(float);
 constexpr int64_t kKeysPerPart = 512, kMostParts = 32;
 
 // AITER's and libaotriton's write none. The flags have no say, since they may have changed.
@@ -50,11 +50,16 @@ Survey find_centres(const Fixups& fixups, const View& source, bool of_keys) {
                       source.heads, panels, parts};
   const Arguments keys = fixups.side_arguments(Fixups::Side::kKeys);
   const std::string dtype = dtype_name(problem.dtype);
-  steps.add_fixup("survey_rows_" + dtype, {panels * parts, source.heads, problem.batch},
-                  Arguments()
-                      .add(keys, fixups.side_arguments(Fixups::Side::kQueries))
-                      .add(by_sequence(source), source.channels, of_keys ? problem.lse : Rows{})
-                      .add(problem.lse_residual, problem.heads / source.heads, survey.arguments()));
+  const Operands operands(problem);
+  const Arguments probe =
+      Arguments().add(of_keys ? Rows{} : by_sequence(operands.q), by_sequence(operands.k),
+                      problem.head_dim_qk, problem.scale);
+  steps.add_fixup(
+      "survey_rows_" + dtype, {panels * parts, source.heads, problem.batch},
+      Arguments()
+          .add(keys, fixups.side_arguments(Fixups::Side::kQueries))
+          .add(by_sequence(source), source.channels, of_keys ? problem.lse : Rows{})
+          .add(problem.lse_residual, problem.heads / source.heads, probe, survey.arguments()));
   steps.add_fixup("choose_centres_" + dtype, {panels, source.heads, problem.batch},
                   Arguments().add(keys, of_keys ? Rows{} : by_sequence(source), source.channels,
                                   survey.arguments()));

@@ -83,14 +83,29 @@ def test_values_alone_that_share_a_part(emulated_gpu, keys, shared_part):
     assert_precise(inputs, "ck-v3", "ck-v3")
 
 
-def test_shared_parts_in_blocks_of_keys(emulated_gpu):
+def with_short_tokens(case, names):
+    """Shared parts, except in two tokens, as in a sink and a delimiter."""
+    inputs = with_shared_parts(case)
+    for name in names:
+        inputs.tensors[name].detach()[:, [0, 3000]] *= 0.1
+    return inputs
+
+
+@pytest.mark.parametrize("names", ["", "v", "kv"])
+def test_shared_parts_of_a_long_sequence(emulated_gpu, names):
+    case = LONG.but(queries=32, keys=8192, heads=2, kv_heads=1)
+    assert_precise(with_short_tokens(case, names), "ck-v3", "ck-v3")
+
+
+@pytest.mark.parametrize("names", ["", "kv"])
+def test_shared_parts_in_blocks_of_keys(emulated_gpu, names):
     """As under context parallelism, where the keys cannot be centred."""
-    inputs = with_shared_parts(LONG.but(queries=64, keys=512))
+    inputs = with_short_tokens(LONG.but(heads=1, queries=64, keys=4096), names)
     q, k, v = (tensor.detach() for tensor in inputs.tensors.values())
     whole = Problem(
         q, k, v, q_format="bshd", kv_format="bshd", scale=128**-0.5, needs_backward=True
     )
-    blocks = [whole._replace(k=k[:, n : n + 256], v=v[:, n : n + 256]) for n in (0, 256)]
+    blocks = [whole._replace(k=k[:, n : n + 2048], v=v[:, n : n + 2048]) for n in (0, 2048)]
     softmax, d_qs = RunningSoftmax(whole), [torch.empty_like(q) for _ in blocks]
     with te.record_attention() as calls:
         for block in blocks:

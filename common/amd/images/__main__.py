@@ -40,10 +40,11 @@ def _kernels_for(dtype: str) -> dict[str, list[Parameter]]:
     results = ("Results", matrix, _RESIDUAL, *columns, _CHANNELS)
     operands = (_SIDE, _SIDE, _MASK, _MASK, *[matrix] * 3, _CHANNELS, "i64")
     call = ("Call", *operands, "i64", "i64", pairs, "i64", "*fp32", "i64", _DROPOUT, results)
+    probe = ("Probe", matrix, matrix, _CHANNELS, "i64")
     return {
         "finish_rows": [_SIDE, results, _COLUMN, _RESIDUAL, "i64", _SINKS, "i64", _SURVEY],
         "prepare_backward": [_SIDE, results, matrix, *[_COLUMN] * 3, "i64"],
-        "survey_rows": [_SIDE, _SIDE, matrix, _CHANNELS, *columns, "i64", _SURVEY],
+        "survey_rows": [_SIDE, _SIDE, matrix, _CHANNELS, *columns, "i64", probe, _SURVEY],
         "choose_centres": [_SIDE, matrix, _CHANNELS, _SURVEY],
         "shift_rows": [_SIDE, matrix, matrix, _RESIDUAL, _CHANNELS, "i64", _SURVEY],
         "shift_lse": [_SIDE, *columns, matrix, _CHANNELS, "i64", "i64", _SURVEY],

@@ -28,12 +28,16 @@ from .rows import (
 
 SURVEYED_ROWS = tl.constexpr(128)
 SURVEYED_LSES = tl.constexpr(512)
-# A record holds each channel's sum, and then its largest magnitude, followed by these three.
+RUN = tl.constexpr(16)
+# A record holds each channel's sum, and then its largest magnitude, followed by these.
 # choose_centres puts the centre in the place of the first part's sums.
 COUNT = tl.constexpr(2 * CHANNELS)
 LEAST_SQUARE = tl.constexpr(COUNT + 1)
-TOP_LSE = tl.constexpr(COUNT + 2)
-RECORD = tl.constexpr(COUNT + 4)
+USUAL_SQUARE = tl.constexpr(COUNT + 2)  # the least that each RUN rows in a row reach
+TOP_LSE = tl.constexpr(COUNT + 3)
+PROBED = tl.constexpr(COUNT + 4)  # the three of a Probed
+RECORD = tl.constexpr(COUNT + 8)
+LOWEST_SCORE = tl.constexpr(-1e38)
 # A key minus the centre is rounded, and the backward's scores move by a share of their size.
 LARGEST_CENTRED_LSE = tl.constexpr(64.0)
 
@@ -43,6 +47,46 @@ class Survey(NamedTuple):
     kv_heads: tl.tensor
     panels: tl.tensor
     parts: tl.tensor
+
+
+class Probe(NamedTuple):
+    """What shows whether the weight goes to short values. `q` is null in a survey of keys."""
+
+    q: View
+    k: View
+    channels: tl.tensor
+    scale: tl.tensor
+
+
+class Probed(NamedTuple):
+    """The softmax of a sequence's last query, as an average of its values' squares."""
+
+    top_score: tl.tensor
+    total: tl.tensor
+    squares: tl.tensor
+
+
+@triton.jit
+def _merged(one: Probed, other: Probed) -> Probed:
+    top = tl.maximum(one.top_score, other.top_score)
+    first, second = tl.exp(one.top_score - top), tl.exp(other.top_score - top)
+    total = one.total * first + other.total * second
+    return Probed(top, total, one.squares * first + other.squares * second)
+
+
+@triton.jit
+def _probe_scores(
+    probe: Probe, queries: Side, group: tl.tensor, rows: tl.tensor, is_live: tl.tensor
+) -> tl.tensor:
+    start, length, _ = place_of(queries)
+    query = at(of_head(probe.q, tl.program_id(1) * group), start + length - 1)
+    scores = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, tl.where(present(probe.q.data), probe.channels, 0), CHANNELS):
+        columns = first + tl.arange(0, CHANNELS)
+        q = tl.load(query + columns, (columns < probe.channels) & (length > 0), other=0.0)
+        k = load_panel(probe.k, rows, is_live, first, probe.channels)
+        scores += tl.sum(k * q.to(tl.float32)[None, :], 1)
+    return tl.where(is_live, scores * as_float(probe.scale), LOWEST_SCORE)
 
 
 @triton.jit
@@ -80,6 +124,7 @@ def survey_rows(
     lse: View,
     lse_residual: View,
     group: tl.tensor,
+    probe: Probe,
     survey: Survey,
 ) -> None:
     """Looks at one part of the keys or values that some query sees. Values come without `lse`."""
@@ -90,6 +135,8 @@ def survey_rows(
     peaks = tl.zeros_like(sums)
     counts = tl.zeros((SURVEYED_ROWS,), tl.float32)
     least = counts + float("inf")
+    usual = tl.full((SURVEYED_ROWS // RUN,), float("inf"), tl.float32)
+    probed = Probed(counts + LOWEST_SCORE, counts, counts)
     for first in range(part * SURVEYED_ROWS, length, parts * SURVEYED_ROWS):
         positions = first + tl.arange(0, SURVEYED_ROWS)
         is_live = (positions < length) & meets_another(keys, positions, length, other_length)
@@ -97,12 +144,23 @@ def survey_rows(
         sums += values
         peaks = tl.maximum(peaks, tl.abs(values))
         counts += is_live.to(tl.float32)
-        least = tl.where(is_live, tl.minimum(least, tl.sum(values * values, 1)), least)
+        squares = tl.sum(values * values, 1)
+        live_squares = tl.where(is_live, squares, float("inf"))
+        least = tl.minimum(least, live_squares)
+        usual = tl.minimum(usual, tl.max(live_squares.reshape(SURVEYED_ROWS // RUN, RUN), 1))
+        scores = _probe_scores(probe, queries, group, start + positions, is_live)
+        probed = _merged(probed, Probed(scores, is_live.to(tl.float32), squares))
     record = _records(survey, tl.program_id(2), tl.program_id(1), panel_number) + part * RECORD
     tl.store(record + tl.arange(0, CHANNELS), tl.sum(sums, 0))
     tl.store(record + CHANNELS + tl.arange(0, CHANNELS), tl.max(peaks, 0))
     tl.store(record + COUNT, tl.sum(counts))
     tl.store(record + LEAST_SQUARE, tl.min(least))
+    tl.store(record + USUAL_SQUARE, tl.min(usual))
+    top_score = tl.max(probed.top_score)
+    decays = tl.exp(probed.top_score - top_score)
+    tl.store(record + PROBED, top_score)
+    tl.store(record + PROBED + 1, tl.sum(probed.total * decays))
+    tl.store(record + PROBED + 2, tl.sum(probed.squares * decays))
     top_lse = 0.0
     if present(lse.data):
         top_lse = _top_lse(queries, lse, lse_residual, group, part, parts)
@@ -120,19 +178,28 @@ def choose_centres(keys: Side, v: View, channels: tl.tensor, survey: Survey) -> 
     records = _records(survey, tl.program_id(2), tl.program_id(1), tl.program_id(0))
     columns = tl.arange(0, CHANNELS)
     sums, peaks = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
-    count, least, top_lse = 0.0, float("inf"), 0.0
+    count, least, usual, top_lse = 0.0, float("inf"), float("inf"), 0.0
+    nothing = tl.zeros((), tl.float32)
+    probed = Probed(nothing + LOWEST_SCORE, nothing, nothing)
     for part in range(survey.parts):
         record = records + part * RECORD
         sums += tl.load(record + columns)
         peaks = tl.maximum(peaks, tl.load(record + CHANNELS + columns))
         count += tl.load(record + COUNT)
         least = tl.minimum(least, tl.load(record + LEAST_SQUARE))
+        usual = tl.minimum(usual, tl.load(record + USUAL_SQUARE))
         top_lse = tl.maximum(top_lse, tl.load(record + TOP_LSE))
+        own = record + PROBED
+        probed = _merged(probed, Probed(tl.load(own), tl.load(own + 1), tl.load(own + 2)))
     # In whole units of the largest entry's last place, it leaves the large entries unrounded.
     powers = (peaks.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     units = powers * (2.0**-7 if tl.bfloat16 == DTYPE else 2.0**-10)
     centre = tl.where(units > 0, tl.floor(sums / count / units + 0.5) * units, 0.0)
     square = tl.sum(centre * centre)
+    # A few short values, such as a sink's, do not count unless they take the weight.
+    if present(v.data) & (square > least * 4):
+        weighted = probed.squares / probed.total
+        least = tl.where(weighted * 4 >= square, usual, least)
     # Within twice the shortest row's length, it makes no row more than three times as long.
     is_harmless = (square <= least * 4) & (square < float("inf")) & (top_lse <= LARGEST_CENTRED_LSE)
     # The mean of a few rows is long by chance.
