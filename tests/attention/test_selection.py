@@ -138,7 +138,7 @@ def test_error_lists_every_refusal_and_its_remedy(monkeypatch):
 
 
 def test_falling_to_unfused_warns_once_with_reasons_and_bytes():
-    module = te.DotProductAttention(2, 520, softcap=5.0)
+    module = te.DotProductAttention(2, 584, softcap=5.0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
