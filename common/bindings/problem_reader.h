@@ -26,6 +26,7 @@ constexpr Named<NVTE_Softmax_Type> kSoftmaxTypes[] = {{"vanilla", NVTE_VANILLA_S
                                                       {"off-by-one", NVTE_OFF_BY_ONE_SOFTMAX},
                                                       {"learnable", NVTE_LEARNABLE_SOFTMAX}};
 constexpr Named<uint32_t> kBackends[] = {
+    {"fused", 0},
     {"ck", NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2},
     {"ck-by-flags", NVTE_ATTN_CK_V3 | NVTE_ATTN_CK_V2 | kVersionByFlags},
     {"ck-v3", NVTE_ATTN_CK_V3},
@@ -75,6 +76,7 @@ class ProblemReader {
     read_scores(source);
     const py::handle backend = field<"backend">(source);
     if (!backend.is_none()) problem_.backends = look_up(kBackends, backend);
+    problem_.committed_to_fused = !backend.is_none() && problem_.backends == 0;
     problem_.needs_backward = field<"needs_backward">(source).cast<bool>();
     wants_row_max_ = field<"wants_row_max">(source).cast<bool>();
     if (context.size() > kFp8InContext) read_fp8(context[kFp8InContext]);

@@ -24,6 +24,7 @@ from .padding import AttentionMask
 from .pages import check_pages, gather_pages, pages_in_use, stand_in, with_pages, without_pages
 from .plain.unfused import BYTES_PER_PAIR, default_slopes
 from .problem import (
+    ANY_FUSED,
     AXES,
     BACKENDS,
     CK_BY_FLAGS,

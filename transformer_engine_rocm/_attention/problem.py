@@ -15,6 +15,8 @@ FUSED_BACKENDS = ("ck", "ck-v3", "ck-v2", "aotriton")
 BACKENDS = (*FUSED_BACKENDS, "flash", "unfused")
 # Transformer Engine's one value for both versions, between which their flags still choose.
 CK_BY_FLAGS = "ck-by-flags"
+# Whichever fused backend the flags choose, whatever NVTE_FUSED_ATTN says.
+ANY_FUSED = "fused"
 
 # Values of NVTEAttnDropoutFamily. A forward that cannot tell its backward which mask it drew keeps
 # to the native one.

@@ -11,6 +11,7 @@ from ..._base.internals import example_of, run_at_trace_time
 from ..._base.views import contiguous_strides
 from ..explanation import Order, Verdict, list_refusals
 from ..problem import (
+    ANY_FUSED,
     FUSED_BACKENDS,
     MAX_FUSED_HEAD_DIM,
     NATIVE_FAMILY,
@@ -84,7 +85,7 @@ def ask_selector(
 
 def _refusals(problem: Problem, device: torch.device) -> tuple[str, ...]:
     """Of calls that the selector cannot be asked about."""
-    if problem.backend not in (None, *FUSED_BACKENDS):
+    if problem.backend not in (None, ANY_FUSED, *FUSED_BACKENDS):
         return (f"backend={problem.backend!r} was asked for",)
     if device.type not in ("cpu", "cuda"):
         return (f"it has no kernels for {device.type} tensors",)

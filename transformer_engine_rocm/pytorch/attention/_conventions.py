@@ -1,14 +1,14 @@
 """Arguments and flags that Transformer Engine, or Transformers, reads otherwise than we do."""
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._attention import Problem, parse_mask_type
+from ..._attention import ANY_FUSED, Problem, parse_mask_type
 from ..._base.extension import native
+from ..._base.internals import run_at_trace_time
 from ..._base.tracing import is_eager
 from ..._base.value_checks import assert_on_device
 from ...common import _upstream
@@ -48,35 +48,34 @@ def refuse_foreign_mask(attn_mask_type: str, qkv_format: str, mask: Any, q: Any)
             f"attention_mask has shape {list(mask.shape)}, like a tokenizer's; expected "
             f"[{batch}, 1, 1, {rows}] to hide keys. {_FOREIGN}"
         )
-    if mask_type.causal and mask.ndim >= 2 and mask.shape[-2] == mask.shape[-1]:
+    if mask_type.causal and mask.ndim >= 2 and mask.shape[-2] == mask.shape[-1] > 1:
         message = f"attention_mask marks the pairs that a causal mask shows. {_FOREIGN}"
         is_inverted = _is_inverted(mask)
-        if not (mask.is_cpu and is_eager(mask, mask, mask)):
+        if not (mask.is_cpu and is_eager(mask)):
             assert_on_device(~is_inverted, message)
         elif is_inverted:
             raise ValueError(message)
 
 
 def _is_inverted(mask: Tensor) -> Tensor:
-    """Whether it marks no later key, and tokens that follow each other with the pair between."""
-    own, previous = mask.diagonal(0, -2, -1), mask.diagonal(-1, -2, -1)
+    """Whether it marks two neighbours and the pair between them, but no later key.
+
+    Of the later keys only the next and the last are looked at, so as not to read the whole mask.
+    """
+    own, previous, following = (mask.diagonal(offset, -2, -1) for offset in (0, -1, 1))
     neighbours = own[..., :-1] & own[..., 1:] & previous
-    return neighbours.any() & ~mask.triu(1).any()
+    return neighbours.any() & ~(following | mask[..., :-1, -1]).any()
 
 
 def as_flash_attn(attend: Callable[[Problem], _T], problem: Problem) -> _T:
-    """Where upstream's flags allow only the flash-attn package, the fused backends play its part.
+    """Where upstream's flags allow only the flash-attn package, our fused backends stand for it."""
+    if _upstream.is_expected and problem.backend is None and _allows_only_flash():
+        problem = problem._replace(backend=ANY_FUSED)
+    return attend(problem)
 
-    A backward follows its forward, whatever `NVTE_FUSED_ATTN` says by then.
-    """
-    if not _upstream.is_expected or torch.compiler.is_compiling():
-        return attend(problem)
+
+@run_at_trace_time
+def _allows_only_flash() -> bool:
     flags = native.flags()
-    if flags["NVTE_FUSED_ATTN"] or flags["NVTE_UNFUSED_ATTN"] or not flags["NVTE_FLASH_ATTN"]:
-        return attend(problem)
-    before = os.environ["NVTE_FUSED_ATTN"]
-    os.environ["NVTE_FUSED_ATTN"] = "1"
-    try:
-        return attend(problem)
-    finally:
-        os.environ["NVTE_FUSED_ATTN"] = before
+    others = flags["NVTE_FUSED_ATTN"] or flags["NVTE_UNFUSED_ATTN"]
+    return bool(flags["NVTE_FLASH_ATTN"]) and not others
