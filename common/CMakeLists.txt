@@ -35,6 +35,7 @@ set_source_files_properties(core/routes.cpp PROPERTIES COMPILE_DEFINITIONS
   "$<$<BOOL:${USE_FUSED_ATTN_CK}>:NVTE_WITH_CK>;$<$<BOOL:${USE_FUSED_ATTN_AOTRITON}>:NVTE_WITH_AOTRITON>")
 
 add_subdirectory(amd)
+add_subdirectory(layers)
 add_subdirectory(runtime)
 if(NVTE_BUILD_PYTHON)
   add_subdirectory(bindings)

@@ -62,6 +62,14 @@ def tables(
 ) -> tuple[str, str, list[tuple[bytes, bool, bool, str, list[tuple[str, str]], dict[str, str]]]]:
     """The context's device and its tables, read anew, as `_commands/tables.py` names them."""
 
+def layer_image(image: str, context: _Context, /) -> tuple[int, int, int, int] | None:
+    """The GPU's multiprocessors and the image's threads, rows and columns, if it can run there."""
+
+def launch_layer(
+    image: str, programs: int, arguments: tuple[object, ...], context: _Context, /
+) -> None:
+    """The arguments are the kernel's, in `common/layers/images/`. None is a null pointer."""
+
 def flags() -> Mapping[str, int]:
     """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad."""
 

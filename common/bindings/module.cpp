@@ -11,6 +11,7 @@
 #include "core/errors.h"
 #include "core/routes.h"
 #include "core/tables.h"
+#include "layers/binding.h"
 #include "problem_reader.h"
 
 namespace te_rocm::bindings {
@@ -179,6 +180,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("cast_to_fp8", cast_to_fp8);
   module.def("fp8_family", fp8_family);
   module.def("tables", tables);
+  module.def("layer_image", layer_image);
+  module.def("launch_layer", launch_layer);
   module.def("environment", [] { return py::bytes(environment_entries()); });
   module.def("flags", flags);
   module.attr("FLAG_NAMES") = py::tuple(py::cast(flag_names()));

@@ -27,6 +27,8 @@ CONTEXT_POSITIONS = {
     "tables": 0,
     "cast_to_fp8": 2,
     "fp8_family": 0,
+    "layer_image": 1,
+    "launch_layer": 3,
 }
 # How many instructions a wave runs before the next one has its turn.
 TURN, UNTIL_BARRIER = 64, 2**31 - 1

@@ -55,6 +55,18 @@ def current_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything watches the module's calls, or every module's."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    own_backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or own_backward or torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Within a Function's backward. It does nothing if the graph is to be retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

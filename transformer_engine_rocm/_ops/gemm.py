@@ -81,10 +81,10 @@ def add_weight_gradient(total: Tensor, d_out: Tensor, x: Tensor, overwrite: bool
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _weight_gradient(
+def weight_gradient(
     d_out: Tensor, x: Tensor, weight: Any, main_grad: MainGrad | None
 ) -> Tensor | None:
     """What autograd gets for the weight, which is read only with `main_grad`."""
@@ -145,7 +145,7 @@ class _Linear(torch.autograd.Function):
             d_x = d_out @ cast if transfers is None else transfers.sum_and_split(d_out @ cast)
         if ctx.needs_input_grad[1]:
             whole = x if transfers is None else transfers.gather(x)
-            d_weight = _weight_gradient(d_out, whole, ctx.weight, ctx.main_grad)
+            d_weight = weight_gradient(d_out, whole, ctx.weight, ctx.main_grad)
         if ctx.needs_input_grad[2]:
             d_bias = as_rows(d_out).sum(0)
         return d_x, d_weight, d_bias, None, None
@@ -177,7 +177,7 @@ class _GroupedLinear(torch.autograd.Function):
         # One product each: the grouped one can neither add to a buffer nor give fp32.
         d_runs, runs = d_out.split_with_sizes(counts), x.split_with_sizes(counts)
         d_weights = [
-            _weight_gradient(d_run, run, weight, ctx.main_grad) if is_wanted else None
+            weight_gradient(d_run, run, weight, ctx.main_grad) if is_wanted else None
             for d_run, run, weight, is_wanted in zip(
                 d_runs, runs, ctx.weights, wanted, strict=False
             )

@@ -16,6 +16,7 @@ TRITON_IMAGES = Path(
     os.environ.get("NVTE_AOTRITON_IMAGE_DIR")
     or ROOT / "transformer_engine_rocm/lib/aotriton.images"
 )
+LAYER_IMAGES = ROOT / "transformer_engine_rocm/lib/layer.images"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transformer_engine_rocm"
 
 
@@ -41,7 +42,15 @@ def compile_again(cubin):
     sys.exit(f"{cubin} is not what its sources compile to; build it again")
 
 
-def ptx_of_triton(cubin):
+def compile_layer_again(cubin):
+    sys.path.insert(0, str(ROOT))
+    from common.layers.images import compiler, manifest
+
+    (image,) = (each for each in manifest.images("sm_90") if each.name == cubin.stem)
+    return compiler.compile_with_triton(image, "sm_90")[0].asm["ptx"]
+
+
+def ptx_of_triton(cubin, compile_again=compile_again):
     cached = CACHE / "ptx" / hashlib.sha256(cubin.read_bytes()).hexdigest()
     if not cached.exists():
         ptx = compile_again(cubin)
@@ -59,6 +68,8 @@ def main():
         ptx = cubin.with_suffix(".cubin.ptx")
     elif cubin := find(TRITON_IMAGES.glob("sm_90/*.cubin"), size, crc):
         ptx = ptx_of_triton(cubin)
+    elif cubin := find(LAYER_IMAGES.glob("sm_90/*.cubin"), size, crc):
+        ptx = ptx_of_triton(cubin, compile_layer_again)
     else:
         sys.exit(f"the cubin was built neither in {ROOT / 'build'} nor for {TRITON_IMAGES}")
     sys.stdout.write(ptx.read_text())

@@ -1,0 +1,1 @@
+"""The Triton kernels of the layers around attention, and their builder."""
