@@ -1,10 +1,15 @@
 """A TransformerLayer under tensor, sequence and context parallelism, against the plain model."""
 
+import contextlib
+from unittest import mock
+
+import emulation
 import pytest
 import torch
 import torch.distributed as dist
 from groups import assert_fused, grid
 from judge import assert_accurate
+from kernel_judge import launches
 from layer_harness import NO_DROPOUT, Comparison, offsets, output_and_gradients
 from ranks import on_devices
 from torch.utils.checkpoint import checkpoint
@@ -139,6 +144,30 @@ def compare_all(device, *split):
 )
 def test_matches_one_device(ranks, size, tp_size, sequence_parallel, mode, device):
     ranks(size).run(compare_all, device, tp_size, sequence_parallel, mode)
+
+
+def compare_on_the_layers_kernels(device, *split):
+    options = LAYERS["grouped, gated, bf16"] | {"num_attention_heads": 4, "num_gqa_groups": 2}
+    options |= {"kv_channels": 16, "angles": te.RotaryPositionEmbedding(16).cpu()(48)}
+    with contextlib.ExitStack() as stack:
+        if device == "cpu":  # Attention stays on the CPU's kernels, which are much faster.
+            own = {name: at for name, at in emulation.CONTEXT_POSITIONS.items() if "layer" in name}
+            with mock.patch.dict(emulation.CONTEXT_POSITIONS, own, clear=True):
+                stack.enter_context(emulation.emulated("gfx942"))
+        names = stack.enter_context(launches())
+        compare(Split(*split), device, **options)
+    assert {"norm_backward", "heads_backward", "activation_backward"} <= set(names)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.emulated),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_layers_kernels_match_one_device(ranks, device):
+    ranks(4).run(compare_on_the_layers_kernels, device, 2, True, "p2p")
 
 
 def compare_alibi():

@@ -11,8 +11,9 @@ from .._attention import DTYPES, Problem, pages_in_use
 from .._base.checks import check_integer, check_shape, check_tensor
 from .._base.internals import is_any_autocast_enabled
 from .._base.value_checks import check_entries
+from .._ops.heads import rotate
+from .._ops.rotation import Rotation
 from ..pytorch.attention._conventions import as_flash_attn
-from ..pytorch.attention.rope import Rotation
 from ._attend import Lengths, Options, attend_with_lse, to_problem
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -209,4 +210,4 @@ def _rotated(
     query_positions = q.shape[1] if is_ordered else 1
     if query_positions != k.shape[1]:
         of_queries = rotation_at(_counted_from(lengths, query_positions))
-    return problem._replace(q=of_queries.apply(q)), of_keys.apply(k)
+    return problem._replace(q=rotate(q, of_queries)), rotate(k, of_keys)

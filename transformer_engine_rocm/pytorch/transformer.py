@@ -1,7 +1,8 @@
 """A whole transformer block."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +10,17 @@ import torch.nn.functional as F
 from .._attention import AttentionMask, parse_mask_type
 from .._base.checks import check_number, check_option
 from .._base.replay import keep_settings
+from .._ops import dropout, kernels
 from .._ops.gemm import activation_dtype
+from .._ops.norm import add_and_normalize
 from ..common import _upstream
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS, RotatingModule
 from .distributed._collectives import Group, all_gather
 from .distributed._dropout import common_dropout
 from .distributed._rng import with_own_stream
-from .module import LayerNormMLP
-from .module._base import CompositeModule, Device, RngTrackerGetter
+from .module import LayerNormLinear, LayerNormMLP, Linear
+from .module._base import CompositeModule, Device, RngTrackerGetter, is_untouched
 from .module._checks import check_activations
 from .module._projection import Outputs
 from .module._sequences import TokenShare, locate_tokens, sequence_axis
@@ -27,6 +30,16 @@ from .utils import InitMethod
 __all__ = ["TransformerLayer"]
 
 _T = TypeVar("_T")
+
+
+class _Sum(NamedTuple):
+    """The residual stream between sublayers. The next norm's kernel may do the add."""
+
+    residual: torch.Tensor
+    branch: torch.Tensor | None
+
+    def total(self) -> torch.Tensor:
+        return self.residual if self.branch is None else self.residual + self.branch
 
 
 def _given_or(value: _T | None, default: _T) -> _T:
@@ -258,6 +271,11 @@ class TransformerLayer(CompositeModule, RotatingModule):
             "max_seqlen_q": max_seqlen_q,
             "pad_between_seqs": pad_between_seqs,
         }
+
+        def path_scale() -> torch.Tensor | None:
+            return self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded)
+
+        x, options = self._enter(self.self_attention, _Sum(x, None))
         attended = self.self_attention(
             x,
             attention_mask=attention_mask,
@@ -265,13 +283,15 @@ class TransformerLayer(CompositeModule, RotatingModule):
             window_size=_given_or(window_size, self.window_size),
             bottom_right_diagonal=bottom_right_diagonal,
             **both_attentions,
+            **options,
         )
         if self.parallel_attention_mlp:
             branches = attended + self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
-            return self._add(x, branches, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
+            return self._leave(x, branches, options, path_scale()).total()
 
-        x = self._add(x, attended, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
+        stream = self._leave(x, attended, options, path_scale())
         if self.layer_type == "decoder":
+            x, options = self._enter(self.inter_attention, stream)
             attended = self.inter_attention(
                 x,
                 attention_mask=enc_dec_attn_mask,
@@ -283,35 +303,67 @@ class TransformerLayer(CompositeModule, RotatingModule):
                 max_seqlen_kv=max_seqlen_kv,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 **both_attentions,
+                **options,
             )
-            x = self._add(x, attended, None)
-        fed = self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
-        x = self._add(x, fed, self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded))
+            stream = self._leave(x, attended, options, None)
+        x, options = self._enter(self.layernorm_mlp, stream)
+        fed = self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch, **options)
+        x = self._leave(x, fed, options, path_scale()).total()
         if self.output_layernorm:
             x = self.layernorm(x)
         return x
 
-    def _add(self, x: torch.Tensor, result: Outputs, scale: torch.Tensor | None) -> torch.Tensor:
-        """Adds a sublayer's result to the residual: x, or norm(x) if the sublayer returned it."""
-        branch, residual = result if isinstance(result, tuple) else (result, x)
-        if self.training and self.hidden_dropout > 0:
-            branch = self._dropout(branch)
-        if scale is not None:
-            branch = (branch * scale).to(branch.dtype)
-        return residual + branch
+    def _enter(self, sublayer: Any, stream: _Sum) -> tuple[torch.Tensor, dict[str, Any]]:
+        """A sublayer's input, and the keywords by which kernels here take over parts of its work.
 
-    def _dropout(self, x: torch.Tensor) -> torch.Tensor:
+        Its norm joins the add before it, and its last bias joins the dropout after it.
+        """
+        x = stream.residual
+        options: dict[str, Any] = {}
+        if not kernels.can_read(x) or not is_untouched(sublayer, MultiheadAttention, LayerNormMLP):
+            return stream.total(), options
+        first = last = sublayer
+        if isinstance(sublayer, MultiheadAttention):
+            first, last = getattr(sublayer, sublayer._input_name), sublayer.proj
+        may_wait = self._drops_alone() and not self.parallel_attention_mlp and dropout.is_fused(x)
+        if may_wait and is_untouched(last, Linear, LayerNormMLP) and last.use_bias:
+            options["_return_bias"] = True
+        if not is_untouched(first, LayerNormLinear, LayerNormMLP):
+            return stream.total(), options
+        x, options["_normalized"] = add_and_normalize(*stream, first._norm_for(x))
+        return x, options
+
+    def _leave(
+        self, x: torch.Tensor, result: Outputs, options: dict[str, Any], scale: torch.Tensor | None
+    ) -> _Sum:
+        """A sublayer's result and the residual: x, or norm(x) if the sublayer returned it."""
+        branch, *extras = result if isinstance(result, tuple) else (result,)
+        bias = extras.pop(0) if "_return_bias" in options else None
+        residual, rate = extras[0] if extras else x, self.hidden_dropout
+        if self._drops_alone():
+            add = partial(dropout.bias_dropout_add, branch, bias, residual, rate)
+            return _Sum(self._drawn_for_own_tokens(add, x.device), None)
+        if self.training and rate > 0:
+            if self.tp_size == 1 or self.sequence_parallel:
+                drop = partial(F.dropout, branch, rate)
+            else:
+                drop = partial(common_dropout, branch, rate, self._group())
+            branch = self._drawn_for_own_tokens(drop, x.device)
+        return _Sum(residual, branch if scale is None else (branch * scale).to(branch.dtype))
+
+    def _drops_alone(self) -> bool:
+        """Whether there is dropout before the add, with no drop path and no mask to agree on."""
+        is_own = self.tp_size == 1 or self.sequence_parallel
+        return self.training and self.hidden_dropout > 0 and self.drop_path_rate == 0 and is_own
+
+    def _drawn_for_own_tokens(
+        self, draw: Callable[[], torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
         """Ranks that hold the same tokens drop the same entries, and other ranks others."""
         share, groups = self._token_share()
-
-        def drop() -> torch.Tensor:
-            if self.tp_size == 1 or self.sequence_parallel:
-                return F.dropout(x, self.hidden_dropout)
-            return common_dropout(x, self.hidden_dropout, self._group())
-
         if not groups:
-            return drop()
-        return with_own_stream(share.cp_rank * share.sp_size + share.sp_rank, x.device, drop)
+            return draw()
+        return with_own_stream(share.cp_rank * share.sp_size + share.sp_rank, device, draw)
 
     def _token_share(self) -> tuple[TokenShare, list[Group]]:
         """Which of a sequence's tokens this rank holds, and the groups that hold the others."""

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..._base.checks import check_integer, check_shape, check_tensor, reject_unimplemented
 from ..._base.value_checks import check_entries
-from ...pytorch.attention.rope import Rotation
+from ..._ops.heads import rotate
+from ..._ops.rotation import Rotation
 from ...pytorch.module._checks import check_floating_tensor
 from ...pytorch.module._sequences import locate_tokens
 from .._attend import members_of
@@ -24,7 +25,7 @@ def apply_rotary_emb_torch(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
     """Rotates `[b, s, h, d]` by tables that have a row for each token: `[s or b, s, r / 2]`."""
-    return Rotation.of_pairs(cos[..., None, :], sin[..., None, :], interleaved).apply(x)
+    return rotate(x, Rotation.of_pairs(cos[..., None, :], sin[..., None, :], interleaved))
 
 
 def apply_rotary_emb(

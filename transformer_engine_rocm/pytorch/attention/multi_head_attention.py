@@ -1,5 +1,6 @@
 """Attention with its input and output projections."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from ..._base.extra_state import Layout
 from ..._base.initialisers import InitMethod
 from ..._base.replay import keep_settings
 from ..._base.views import split_packed
+from ..._ops import heads as head_ops
+from ..._ops.rotation import Rotation
 from ..distributed._agreement import MISTAKES, share_error
 from ..module import LayerNormLinear, Linear
 from ..module._base import (
     CompositeModule,
     Device,
     RngTrackerGetter,
+    is_untouched,
     materialize,
     resolve_device,
     resolve_dtype,
@@ -26,13 +30,14 @@ from ..module._sequences import ALL_TOKENS, TokenShare, sequence_axis
 from ..module.normalization import NORM_MODULES, L2Normalization
 from ._generation import check_ignores_positions, step_positions
 from .dot_product_attention import DotProductAttention
-from .rope import TENSOR_FORMATS, RotatingModule, Rotation, rotation_at, rotation_for
+from .rope import TENSOR_FORMATS, RotatingModule, rotation_at, rotation_for
 
 __all__ = ["MultiheadAttention"]
 
 TensorOrPair = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Window = tuple[int, int]
 _Offsets = tuple[torch.Tensor | None, torch.Tensor | None]  # cu_seqlens, cu_seqlens_padded
+_Rotations = tuple[Rotation | None, Rotation | None]  # of Q and of K
 
 
 class MultiheadAttention(CompositeModule, RotatingModule):
@@ -265,6 +270,8 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         pad_between_seqs: bool | None = None,
         *,
         bottom_right_diagonal: bool | None = None,
+        _normalized: torch.Tensor | None = None,
+        _return_bias: bool = False,
     ) -> Outputs:
         """Returns a tensor shaped like `hidden_states`.
 
@@ -278,7 +285,6 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         if self.attention_type == "self":
             if encoder_output is not None:
                 raise ValueError("encoder_output was given; expected None in self-attention")
-            (query, key, value), normalized = self._project_self(hidden_states, is_first_microbatch)
             if cu_seqlens_kv is None:
                 cu_seqlens_kv = cu_seqlens_q
             if cu_seqlens_kv_padded is None:
@@ -287,11 +293,6 @@ class MultiheadAttention(CompositeModule, RotatingModule):
                 max_seqlen_kv = max_seqlen_q
         else:
             self._check_encoder_output(encoder_output, hidden_states)
-            query, normalized = self._project_input(hidden_states, is_first_microbatch)
-            query = self._heads(query, self.num_attention_heads_per_partition)
-            groups = self.num_gqa_groups_per_partition
-            packed = self.key_value(encoder_output, is_first_microbatch=is_first_microbatch)
-            key, value = self._split(packed, (groups, groups))
             if inference_params is not None:
                 check_ignores_positions(
                     self.attn_mask_type if attn_mask_type is None else attn_mask_type,
@@ -299,19 +300,27 @@ class MultiheadAttention(CompositeModule, RotatingModule):
                     core_attention_bias_type,
                 )
 
-        if self.qk_norm_before_rope:
-            query, key = self._normalize_qk(query, key)
-        if rotary_pos_emb is not None:
-            query, key = self._rotate_qk(
-                query,
-                key,
-                rotary_pos_emb,
-                (cu_seqlens_q, cu_seqlens_q_padded),
-                (cu_seqlens_kv, cu_seqlens_kv_padded),
-                inference_params,
-            )
-        if not self.qk_norm_before_rope:
-            query, key = self._normalize_qk(query, key)
+        def rotations(query: torch.Tensor, key: torch.Tensor) -> _Rotations:
+            if rotary_pos_emb is None:
+                return None, None
+            offsets = (cu_seqlens_q, cu_seqlens_q_padded), (cu_seqlens_kv, cu_seqlens_kv_padded)
+            return self._rotations(query, key, rotary_pos_emb, *offsets, inference_params)
+
+        options: dict[str, Any] = {"is_first_microbatch": is_first_microbatch}
+        if _normalized is not None:
+            options["_normalized"] = _normalized
+        if self._unpacks_in_kernels(hidden_states, rotary_pos_emb is not None):
+            packed, normalized = self._project_input(hidden_states, options)
+            query, key, value = self._unpack(packed, rotations)
+        else:
+            if encoder_output is None:
+                (query, key, value), normalized = self._project_self(hidden_states, options)
+            else:
+                query, normalized = self._project_input(hidden_states, options)
+                query = self._heads(query, self.num_attention_heads_per_partition)
+                packed = self.key_value(encoder_output, is_first_microbatch=is_first_microbatch)
+                key, value = self._split(packed, (self.num_gqa_groups_per_partition,) * 2)
+            query, key = self._normalize_and_rotate(query, key, *rotations(query, key))
 
         context = self.core_attention(
             query,
@@ -334,8 +343,9 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             pad_between_seqs=pad_between_seqs,
             bottom_right_diagonal=bottom_right_diagonal,
         )
-        projected = self.proj(context, is_first_microbatch=is_first_microbatch)
-        out, bias = projected if self.return_bias else (projected, None)
+        options = {"_return_bias": True} if _return_bias else {}
+        projected = self.proj(context, is_first_microbatch=is_first_microbatch, **options)
+        out, bias = projected if self.return_bias or _return_bias else (projected, None)
         return pack_outputs(out, bias, normalized)
 
     def reset_parameters(self, defer_init: bool | None = False) -> None:
@@ -367,23 +377,22 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             )
 
     def _project_input(
-        self, hidden_states: torch.Tensor, is_first_microbatch: bool | None, **options: Interleaving
+        self, hidden_states: torch.Tensor, options: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The projection of `hidden_states`, and their norm if that is to be returned."""
         projection = getattr(self, self._input_name)
-        result = projection(hidden_states, is_first_microbatch=is_first_microbatch, **options)
+        result = projection(hidden_states, **options)
         return (result[0], result[1]) if isinstance(result, tuple) else (result, None)
 
     def _project_self(
-        self, hidden_states: torch.Tensor, is_first_microbatch: bool | None
+        self, hidden_states: torch.Tensor, options: dict[str, Any]
     ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
         heads, groups = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
-        options = {}
         if self.qkv_weight_interleaved and 1 < groups < heads:
             # No single stride steps through query heads that have keys and values between them.
             size = self.hidden_size_per_attention_head
             options["_interleaving"] = Interleaving(groups, (heads // groups * size, size, size))
-        packed, normalized = self._project_input(hidden_states, is_first_microbatch, **options)
+        packed, normalized = self._project_input(hidden_states, options)
         return self._split(packed, (heads, groups, groups)), normalized
 
     def _split(self, packed: torch.Tensor, heads: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
@@ -397,6 +406,46 @@ class MultiheadAttention(CompositeModule, RotatingModule):
     def _heads(tensor: torch.Tensor, count: int) -> torch.Tensor:
         return torch.unflatten(tensor, -1, (count, tensor.shape[-1] // count))
 
+    def _unpacks_in_kernels(self, hidden_states: torch.Tensor, rotates: bool) -> bool:
+        """Whether one pass over the projection takes it apart, normalises and rotates it."""
+        norms = [each for each in (self.q_norm, self.k_norm) if each is not None]
+        return (
+            head_ops.is_fused(self.hidden_size_per_attention_head, hidden_states)
+            and self.attention_type == "self"
+            and (len(norms) == 2 or (rotates and not norms))
+            and all(is_untouched(each, L2Normalization, *NORM_MODULES.values()) for each in norms)
+        )
+
+    def _unpack(
+        self, packed: torch.Tensor, rotations: Callable[[torch.Tensor, torch.Tensor], _Rotations]
+    ) -> tuple[torch.Tensor, ...]:
+        heads, groups = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
+        repeats = groups if self.qkv_weight_interleaved else 1
+        packed = torch.unflatten(packed, -1, (repeats, -1, self.hidden_size_per_attention_head))
+        like = packed.detach().select(-3, 0)
+        modules: tuple[Any, Any] = self.q_norm, self.k_norm
+        norms = [None if each is None else each._norm_for(like) for each in modules]
+        parts = [
+            head_ops.Part(count // repeats, norm, rotation, bool(self.qk_norm_before_rope))
+            for count, norm, rotation in zip(
+                (heads, groups), norms, rotations(like, like), strict=True
+            )
+        ]
+        return head_ops.unpack_heads(packed, [*parts, head_ops.Part(groups // repeats)])
+
+    def _normalize_and_rotate(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        of_query: Rotation | None,
+        of_key: Rotation | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.qk_norm_before_rope:
+            query, key = self._normalize_qk(query, key)
+        if of_query is not None and of_key is not None:
+            query, key = head_ops.rotate(query, of_query), head_ops.rotate(key, of_key)
+        return (query, key) if self.qk_norm_before_rope else self._normalize_qk(query, key)
+
     def _normalize_qk(
         self, query: torch.Tensor, key: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -404,7 +453,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             return query, key
         return self.q_norm(query), self.k_norm(key)
 
-    def _rotate_qk(
+    def _rotations(
         self,
         query: torch.Tensor,
         key: torch.Tensor,
@@ -412,7 +461,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         offsets_q: _Offsets,
         offsets_kv: _Offsets,
         inference_params: object,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> _Rotations:
         pair = angles if isinstance(angles, tuple | list) else (angles, angles)
         if len(pair) != 2:
             raise ValueError(f"rotary_pos_emb has {len(pair)} entries; expected a tensor or a pair")
@@ -446,5 +495,4 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             and offsets_q[0] is offsets_kv[0]
             and offsets_q[1] is offsets_kv[1]
         )
-        of_key = of_query if same_positions else rotation(key, pair[1], offsets_kv)
-        return of_query.apply(query), of_key.apply(key)
+        return of_query, of_query if same_positions else rotation(key, pair[1], offsets_kv)

@@ -1,11 +1,13 @@
 """Rotary position embeddings."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
 from ..._base.checks import check_integer, check_number, check_option
+from ..._ops.heads import rotate
+from ..._ops.rotation import Rotation
 from ..distributed._split import check_divisible
 from ..module._base import materialize, resolve_device
 from ..module._checks import check_floating_tensor
@@ -147,42 +149,6 @@ class RotatingModule(torch.nn.Module):
         return super().__call__(*args, **kwargs)
 
 
-class Rotation(NamedTuple):
-    """Turns each channel pair (x, y) into (x cos - y sin, y cos + x sin)."""
-
-    cos: torch.Tensor
-    signed_sin: torch.Tensor  # negated for the first channel of each pair
-    interleaved: bool
-
-    @classmethod
-    def of_pairs(cls, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> Self:
-        """From one entry for each pair of channels."""
-        cos, sin = cos.float(), sin.float()
-        both = _join_pairs(cos, cos, interleaved), _join_pairs(-sin, sin, interleaved)
-        return cls(*both, interleaved)
-
-    def apply(self, t: torch.Tensor) -> torch.Tensor:
-        width = self.cos.shape[-1]
-        if width < t.shape[-1]:
-            turning, fixed = t.split_with_sizes((width, t.shape[-1] - width), -1)
-            return torch.cat((self.apply(turning), fixed), -1)
-        wide = t.to(self.cos.dtype)
-        first, second = _pairs(wide, self.interleaved)
-        partner = _join_pairs(second, first, self.interleaved)
-        return torch.addcmul(wide * self.cos, partner, self.signed_sin).to(t.dtype)
-
-
-def _pairs(t: torch.Tensor, interleaved: bool) -> tuple[torch.Tensor, ...]:
-    half = t.shape[-1] // 2
-    if interleaved:
-        return torch.unflatten(t, -1, (half, 2)).unbind(-1)
-    return torch.unflatten(t, -1, (2, half)).unbind(-2)
-
-
-def _join_pairs(first: torch.Tensor, second: torch.Tensor, interleaved: bool) -> torch.Tensor:
-    return torch.stack((first, second), -1 if interleaved else -2).flatten(-2)
-
-
 def _check_angles(name: str, freqs: torch.Tensor, t: torch.Tensor, batch: int) -> None:
     check_floating_tensor(name, freqs)
     if freqs.dtype.itemsize < 4:
@@ -277,9 +243,7 @@ def rotation_at(
 
 
 def _rotation_by(angles: torch.Tensor, t: torch.Tensor, interleaved: bool) -> Rotation:
-    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
-    sin_first, sin_second = _pairs(angles.sin(), interleaved)
-    return Rotation(angles.cos(), _join_pairs(-sin_first, sin_second, interleaved), interleaved)
+    return Rotation.of_angles(angles.to(torch.promote_types(t.dtype, torch.float32)), interleaved)
 
 
 def apply_rotary_pos_emb(
@@ -306,7 +270,7 @@ def apply_rotary_pos_emb(
         raise ValueError(f"t has shape {list(t.shape)}; expected the axes {tensor_format}")
     if check_integer("cp_rank", cp_rank, 0) >= check_integer("cp_size", cp_size, 1):
         raise ValueError(f"cp_rank is {cp_rank}; expected less than cp_size, {cp_size}")
-    return rotation_for(
+    rotation = rotation_for(
         t,
         freqs,
         tensor_format,
@@ -315,4 +279,5 @@ def apply_rotary_pos_emb(
         start_positions=start_positions,
         cu_seqlens=cu_seqlens,
         share=TokenShare(cp_size, cp_rank),
-    ).apply(t)
+    )
+    return rotate(t, rotation)

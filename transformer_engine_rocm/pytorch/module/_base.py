@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ..._base.extra_state import ExtraStateModule
 from ..._base.initialisers import InitMethod, get_default_init_method, init_method_constant
+from ..._base.internals import has_hooks
 from ..distributed._collectives import broadcast
 from ..distributed._tensor_parallel import Sharding, TensorParallelModule
 from ._draws import Draw, fill, holds, is_distributed
@@ -46,6 +47,14 @@ def materialize(module: torch.nn.Module) -> None:
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     if any(tensor.is_meta for tensor in tensors):
         module.to_empty(device=resolve_device(None), recurse=False)
+
+
+def is_untouched(module: torch.nn.Module, *kinds: type) -> bool:
+    """Whether its owner may do part of its work: nothing wraps it, patches it or watches its calls.
+
+    FSDP and offloading bring a module's parameters only for its own call.
+    """
+    return type(module) in kinds and "forward" not in vars(module) and not has_hooks(module)
 
 
 class BaseModule(ExtraStateModule, TensorParallelModule):

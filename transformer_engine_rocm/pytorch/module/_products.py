@@ -11,8 +11,10 @@ from ..._base import precision
 from ..._base.extension import native
 from ..._base.extra_state import SCALES
 from ..._ops import fp8_gemm, gemm
+from ..._ops.activation import Activation
 from ..._ops.fp8_gemm import Fp8Plan
 from ..._ops.gemm import MainGrad, TokenTransfers, activation_dtype
+from ..._ops.mlp import activated_linear
 from ..distributed._agreement import require_agreement
 from ..distributed._collectives import all_gather, reduce_scatter
 from ..distributed._tensor_parallel import (
@@ -33,6 +35,8 @@ class Method(NamedTuple):
 
     main_grad: MainGrad | None
     fp8: Fp8Plan | None
+    # With its bias. It acts on the input of a "row" product outside FP8.
+    activation: tuple[Activation, Tensor | None] | None = None
 
     def multiply(
         self,
@@ -41,6 +45,8 @@ class Method(NamedTuple):
         bias: Tensor | None,
         transfers: TokenTransfers | None = None,
     ) -> Tensor:
+        if self.activation is not None:
+            return activated_linear(*self.activation, inp, weight, bias, self.main_grad)
         if self.fp8 is None:
             return gemm.linear(inp, weight, bias, self.main_grad, transfers)
         return fp8_gemm.linear(inp, weight, bias, self.fp8, self.main_grad, transfers)

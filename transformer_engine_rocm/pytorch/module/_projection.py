@@ -115,6 +115,7 @@ class ProjectingModule(MultiplyingModule):
         inp: torch.Tensor,
         interleaving: Interleaving | None,
         is_first_microbatch: bool | None,
+        return_bias: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The product, with `interleaving` undone, and the bias if `return_bias` is set."""
         mode = self.parallel_mode
@@ -128,7 +129,7 @@ class ProjectingModule(MultiplyingModule):
                 "fuse_wgrad_accumulation came with sequence_parallel and no parallel_mode; "
                 "expected weight.sequence_parallel = True, and a trainer that sums its main_grad"
             )
-        if self.return_bias:
+        if return_bias:
             out = self._linear(inp, weight, None, mode, method)
             return out, self._bias_for(out, bias)
         if interleaving is None:

@@ -86,11 +86,12 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         fp8_grad: bool = False,
         *,
         _interleaving: Interleaving | None = None,
+        _normalized: torch.Tensor | None = None,
     ) -> Outputs:
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        normalized = self._normalize(inp)
-        out, bias = self._project(normalized, _interleaving, is_first_microbatch)
+        normalized = self._normalize(inp) if _normalized is None else _normalized
+        out, bias = self._project(normalized, _interleaving, is_first_microbatch, self.return_bias)
         is_gathered = self._sees_a_share and self.parallel_mode == "column"
         if is_gathered and self.return_layernorm_output and self.return_layernorm_output_gathered:
             normalized = self._whole_sequence(normalized)

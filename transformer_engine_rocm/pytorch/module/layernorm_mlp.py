@@ -6,8 +6,8 @@ import torch
 
 from ..._base.checks import check_integer, reject_unimplemented
 from ..._base.initialisers import InitMethod
+from ..._ops.activation import Activation, checked_params, is_gated
 from ..distributed._tensor_parallel import Sharding
-from ._activations import activate, checked_params, is_gated
 from ._base import Device, RngTrackerGetter
 from ._checks import check_init_methods
 from ._products import MultiplyingModule
@@ -95,22 +95,36 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
         self._add_weight("fc2_weight", (hidden_size, share), output_layer_init_method, fc2)
         self._add_bias("fc2_bias", (hidden_size,), bias)
 
-    def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Outputs:
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        *,
+        _normalized: torch.Tensor | None = None,
+        _return_bias: bool = False,
+    ) -> Outputs:
         """Maps `[..., hidden_size]` to the same shape."""
-        normalized = self._normalize(inp)
+        normalized = self._normalize(inp) if _normalized is None else _normalized
         fc1 = self._method(self.fc1_weight, is_first_microbatch, 0)
         fc2 = self._method(self.fc2_weight, is_first_microbatch, 1)
-        hidden = self._linear(normalized, self.fc1_weight, self.fc1_bias, "column", fc1)
-        hidden = activate(hidden, self.activation, self.activation_params)
+        activation = Activation(self.activation, self.activation_params)
+        # The activation's kernel sums the bias's gradient on its way. Else the product adds it.
+        is_late = activation.is_fused(self.fc1_weight.shape[0], normalized, self.fc1_bias)
+        early, late = (None, self.fc1_bias) if is_late else (self.fc1_bias, None)
+        hidden = self._linear(normalized, self.fc1_weight, early, "column", fc1)
+        if is_late and fc2.fp8 is None:
+            fc2 = fc2._replace(activation=(activation, late))
+        else:
+            hidden = activation(hidden, late)
+        return_bias = self.return_bias or _return_bias
         bias = None if self.fc2_bias is None else self._shared(self.fc2_bias)
-        added = None if self.return_bias else bias
-        out = self._linear(hidden, self.fc2_weight, added, "row", fc2)
+        out = self._linear(hidden, self.fc2_weight, None if return_bias else bias, "row", fc2)
         is_gathered = self._sees_a_share and self.return_layernorm_output_gathered
         if is_gathered and self.return_layernorm_output:
             normalized = self._whole_sequence(normalized)
         return pack_outputs(
             out,
-            self._bias_for(out, bias) if self.return_bias else None,
+            self._bias_for(out, bias) if return_bias else None,
             normalized if self.return_layernorm_output else None,
         )
 

@@ -84,7 +84,9 @@ class Linear(ProjectingModule):
         fp8_grad: bool = False,
         *,
         _interleaving: Interleaving | None = None,
+        _return_bias: bool = False,
     ) -> Outputs:
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return pack_outputs(*self._project(inp, _interleaving, is_first_microbatch))
+        return_bias = self.return_bias or _return_bias
+        return pack_outputs(*self._project(inp, _interleaving, is_first_microbatch, return_bias))

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 
 from ..._base.checks import check_integer, check_number, check_option
 from ..._base.extra_state import ExtraStateModule, Layout
 from ..._base.initialisers import init_method_constant
 from ..._ops.gemm import activation_dtype
+from ..._ops.norm import Norm, normalize
 from ...common import _upstream
 from ..distributed._tensor_parallel import TensorParallelModule
 from ._base import BaseModule, Device
@@ -41,26 +41,23 @@ class NormalizingModule(BaseModule):
     def _layout(self) -> Layout:
         return super()._layout()._replace(zero_centered_gamma=bool(self.zero_centered_gamma))
 
-    def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
-        weight = own_weight = getattr(self, self._norm_prefix + "weight")
-        bias = own_bias = getattr(self, self._norm_prefix + "bias")
+    def _norm_for(self, inp: torch.Tensor) -> Norm:
+        weight = getattr(self, self._norm_prefix + "weight")
+        bias = getattr(self, self._norm_prefix + "bias")
         check_input("inp", inp, self.normalized_shape)
         check_same_device("inp", inp, weight)
-        result_dtype = activation_dtype(inp)
-        # In 16 bits, 1 + gamma would round away the small gammas that this form exists for, and
-        # PyTorch's CPU kernel would sum the parameters' gradients over all tokens in 16 bits.
-        if self.zero_centered_gamma or inp.is_cpu or inp.dtype != weight.dtype:
-            wide = torch.promote_types(inp.dtype, torch.float32)
-            inp, weight = inp.to(wide), weight.to(wide)
-            bias = None if bias is None else bias.to(wide)
-        if self._sees_a_share:
-            weight = self._summed(own_weight, weight)
-            bias = None if bias is None else self._summed(own_bias, bias)
-        if self.zero_centered_gamma:
-            weight = weight + 1
-        if self.normalization == "RMSNorm":
-            return F.rms_norm(inp, weight.shape, weight, self.eps).to(result_dtype)
-        return F.layer_norm(inp, weight.shape, weight, bias, self.eps).to(result_dtype)
+        is_centred = self.normalization == "LayerNorm"
+        norm = Norm(weight, bias, self.eps, is_centred, bool(self.zero_centered_gamma))
+        if not self._sees_a_share:
+            return norm
+        wide = norm.widened_for(inp)  # The ranks' gradients are summed before they are rounded.
+        return norm._replace(
+            weight=self._summed(weight, wide.weight),
+            bias=None if bias is None else self._summed(bias, wide.bias),
+        )
+
+    def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
+        return normalize(inp, self._norm_for(inp), activation_dtype(inp))
 
 
 class _Norm(NormalizingModule):
@@ -143,9 +140,11 @@ class L2Normalization(ExtraStateModule):
         super().__init__()
         self.eps = eps
 
+    def _norm_for(self, inp: torch.Tensor) -> Norm:
+        return Norm(None, None, self.eps)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        wide = input.to(torch.promote_types(input.dtype, torch.float32))
-        return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + self.eps)).to(input.dtype)
+        return normalize(input, self._norm_for(input), input.dtype)
 
 
 NORM_MODULES: dict[str, type[_Norm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
