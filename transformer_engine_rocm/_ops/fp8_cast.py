@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import kernels
+from .kernels import ceil_div
+
 ALIGNMENT = 16  # The scaled product takes only multiples of this, except in its result's rows.
 _EXPONENT_BITS = 0x7F800000
 
@@ -38,6 +41,41 @@ def fitted_scale(amax: Tensor, dtype: torch.dtype, margin: int) -> Tensor:
 
 def cast_and_transpose(x: Tensor, scaling: Scaling, *, rows: bool, columns: bool) -> Fp8Matrix:
     """The layouts that are asked for of `x * scale`, which saturates."""
+    if (
+        kernels.can_read(x, scaling.scale, scaling.amax, or_fp32=True)
+        and x.shape[1] % ALIGNMENT == 0
+    ):
+        kernel = kernels.find(f"fp8_cast_{str(scaling.dtype).rpartition('_')[2]}", x)
+        if kernel is not None:
+            return _cast_in_kernels(kernel, x, scaling, rows, columns)
+    return _cast_by_formula(x, scaling, rows, columns)
+
+
+def _cast_in_kernels(
+    kernel: kernels.Kernel, x: Tensor, scaling: Scaling, rows: bool, columns: bool
+) -> Fp8Matrix:
+    """A given scale takes one pass over x, and a fitted one two."""
+    (count, width), dtype = x.shape, scaling.dtype
+    padded_count, limit = ceil_div(count, ALIGNMENT) * ALIGNMENT, torch.finfo(dtype).max
+    programs = ceil_div(count, kernel.rows) * ceil_div(width, kernel.columns)
+    matrix = limit, *kernels.rows_of(x, width, x), count, padded_count, width
+    peaks = x.new_empty(programs, dtype=torch.int32)
+    layouts = (
+        x.new_empty(count, width, dtype=dtype) if rows else None,
+        x.new_empty(width, padded_count, dtype=dtype) if columns else None,
+    )
+    scale, descale = (x.new_empty((), dtype=torch.float32) for _ in range(2))
+    given = None if scaling.scale is None else scaling.scale.float()
+
+    kernel.launch(programs, peaks, *layouts, given, *matrix)
+    fit = limit * 2.0**-scaling.margin, scaling.is_power_of_2, peaks, programs
+    kernels.require("fp8_fit", scale).launch(1, scale, descale, scaling.amax, given, *fit)
+    if given is None:
+        kernel.launch(programs, None, *layouts, scale, *matrix)
+    return Fp8Matrix(*layouts, scale, descale)
+
+
+def _cast_by_formula(x: Tensor, scaling: Scaling, rows: bool, columns: bool) -> Fp8Matrix:
     dtype, scale = scaling.dtype, scaling.scale
     amax = x.abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
     if scaling.amax is not None:
