@@ -1,16 +1,23 @@
 """FlexAttention's `BlockMask` as an attention mask, and what a mask's structure saves."""
 
+import contextlib
+import functools
+import gc
 import time
+import weakref
 
 import pytest
 import torch
 from judge import Case, check
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import (
     BlockMask,
+    and_masks,
     create_block_mask,
     flex_attention,
     noop_mask,
 )
+from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
 
@@ -128,6 +135,85 @@ def test_it_follows_changes_in_place(device, inference):
         mask.kv_num_blocks[..., 0] = 0
         hidden[:128] = True
         assert_follows(hidden)
+
+
+class Masker(torch.nn.Module):
+    """Holds a mask whose rule reads it. Every tile is partial, whatever it holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("group", torch.arange(LENGTH) % 2)
+        self.settings, self.ahead = {"steps": [3]}, 0
+        self.mask = block_mask(and_masks(lambda b, h, i, j: self(i, j)), "cpu")
+
+    @property
+    def step(self):
+        return self.settings["steps"][0]
+
+    def forward(self, i, j):
+        return (self.group[i] == self.group[j]) & ((j + self.ahead) % self.step > 0)
+
+
+def test_it_follows_the_variables_that_its_rule_reads():
+    masker, first = Masker(), 0
+    mask, inner = masker.mask, masker.mask.mask_mod
+    mask.mask_mod = functools.partial(lambda b, h, i, j, of: of(b, h, i, j) & (j > first), of=inner)
+
+    def assert_follows():
+        assert_same(qkv("cpu"), mask, dense(lambda b, h, i, j: masker(i, j) & (j > first), "cpu"))
+
+    assert_follows()
+    masker.group = torch.arange(LENGTH) % 5
+    assert_follows()
+    masker.ahead = 1
+    assert_follows()
+    masker.settings["steps"][0] = 4
+    assert_follows()
+    first = 40
+    assert_follows()
+
+
+def test_a_module_that_holds_its_mask_is_freed():
+    masker = Masker()
+    te.attention(*qkv("cpu"), masker.mask, **OPTIONS)
+    reference = weakref.ref(masker)
+    del masker
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, functools.partial(torch.autocast, "cpu")])
+def test_the_mode_of_its_first_call_does_not_matter(mode):
+    calls, places = [], torch.randn(LENGTH, 3).mul(99).round()
+
+    def rule(b, h, i, j):
+        calls.append(0)
+        return places[i] @ places[j] % 2 == 0
+
+    mask, hidden = block_mask(rule, "cpu"), places @ places.T % 2 != 0
+    with mode():
+        te.attention(*qkv("cpu"), mask, **OPTIONS)
+    calls.clear()
+    assert_same(qkv("cpu"), mask, hidden)
+    assert not calls
+
+
+def test_a_rule_may_read_a_parameter_in_a_checkpoint():
+    scores = torch.nn.Parameter(torch.randn(LENGTH))
+    mask = block_mask(lambda b, h, i, j: scores[i] * scores[j] > 0, "cpu")
+    attend = functools.partial(checkpoint, te.attention, use_reentrant=False)
+    assert_same(qkv("cpu"), mask, dense(mask.mask_mod, "cpu"), attend)
+
+
+@pytest.mark.filterwarnings("ignore:Attention falls back")
+@pytest.mark.parametrize(
+    ("where", "mode"), [("meta", contextlib.nullcontext), ("cpu", FakeTensorMode)]
+)
+def test_it_needs_no_data_to_give_a_shape(where, mode):
+    with mode():
+        tensors = qkv(where)
+        out = te.attention(*tensors, block_mask(lambda b, h, i, j: j <= i, where), **OPTIONS)
+    assert out.shape == tensors[0].shape
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 256, LENGTH), (3, 1, LENGTH, LENGTH), (1, 4, 300, 300)])

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from transformer_engine_rocm.huggingface import _attention
 from transformer_engine_rocm.huggingface._mask import make_mask
+from transformer_engine_rocm.huggingface._pattern import Pattern
 
 masks = transformers.masking_utils
 PATTERNS = ["chunks", "pictures", "pictures-in-window", "pictures-or-window", "scattered", "mixed"]
@@ -95,6 +96,20 @@ def test_a_long_mask_takes_little_memory():
     with NoteSizes():
         assert isinstance(layout_with_bias("pictures-in-window", 2**15), BlockMask)
     assert max(sizes) < 8 * 2**15
+
+
+def test_layers_share_a_prepared_mask_in_inference_mode(monkeypatch):
+    with torch.inference_mode():
+        mask = make_mask(2, 400, 400, mask_function=mask_function("pictures", 400))
+        q = torch.randn(2, 1, 400, 16)
+        expected = F.scaled_dot_product_attention(q, q, q, mask + 0).transpose(1, 2)
+        calls, shows = [], Pattern.shows
+        monkeypatch.setattr(Pattern, "shows", lambda *args: calls.append(0) or shows(*args))
+        for is_first in (True, False):
+            calls.clear()
+            out, _ = _attention.attention_forward(torch.nn.Module(), q, q, q, mask)
+            torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
+            assert bool(calls) == is_first
 
 
 def with_pictures(inputs, starts):

@@ -1,16 +1,17 @@
 """Takes FlexAttention's `BlockMask`: checks it, and keeps its tiles until it changes."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .._base.checks import check_tensor
-from .._base.internals import current_stream, is_batched, pytree, version_of
+from .._base.internals import current_stream, is_any_autocast_enabled, version_of
 from .._base.tracing import is_captured, is_eager
 from .mask_tiles import Pairs, Tiles, block_lists, evaluate, probe
+from .rule_inputs import TensorsRead, Variables, variables_of
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from torch.nn.attention.flex_attention import BlockMask
@@ -24,23 +25,34 @@ def tiles_of(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     lists = block_lists(mask)
     if not is_eager(q, *lists) or is_captured(q):
         _check(mask, q, pairs)
-        return evaluate(mask, pairs, probe(mask, pairs), may_change=True)
+        with torch.no_grad(), _without_autocast(q):
+            return evaluate(mask, pairs, probe(mask, pairs), may_change=True)
 
-    stream = current_stream(q.get_device()) if q.is_cuda else None
-    use = (pairs, q.device, stream, torch.is_inference_mode_enabled())
+    use = (pairs, q.device, current_stream(q.get_device()) if q.is_cuda else None)
     kept = _kept.setdefault(mask, {})
     if use in kept and kept[use].is_current(mask, lists):
         return kept[use].tiles
     _check(mask, q, pairs)
-    with _TensorsRead() as read:
-        planes = probe(mask, pairs)
-    sources = (*lists, *read.given)
-    # An inference tensor does not tell when it changes.
-    may_change = any(source.is_inference() for source in sources)
-    tiles = evaluate(mask, pairs, planes, may_change)
+    names = {"__call__", "forward"}
+    before = variables_of(mask.mask_mod, names)
+    # Later calls get these tiles in any mode, and a checkpoint's recomputation saves nothing here.
+    with torch.inference_mode(False), torch.no_grad(), _without_autocast(q):
+        with TensorsRead() as read:
+            planes = probe(mask, pairs)
+        sources = (*lists, *read.given)
+        # An inference tensor does not tell when it changes.
+        may_change = any(source.is_inference() for source in sources)
+        tiles = evaluate(mask, pairs, planes, may_change)
     if not may_change:
-        kept[use] = _Kept(tiles, mask.mask_mod, sources, [*map(version_of, sources)])
+        # What the rule itself changes, such as a count of its calls, is no input.
+        variables = dict(before.items() & variables_of(mask.mask_mod, names).items())
+        kept[use] = _Kept(tiles, names, variables, sources, [*map(version_of, sources)])
     return tiles
+
+
+def _without_autocast(q: Tensor) -> AbstractContextManager[object]:
+    is_cast = is_any_autocast_enabled() and not q.is_meta
+    return torch.autocast(q.device.type, enabled=False) if is_cast else nullcontext()
 
 
 def _check(mask: "BlockMask", q: Tensor, pairs: Pairs) -> None:
@@ -58,35 +70,19 @@ def _check(mask: "BlockMask", q: Tensor, pairs: Pairs) -> None:
 
 class _Kept(NamedTuple):
     tiles: Tiles
-    rule: object
+    names: set[str]
+    variables: Variables
     sources: tuple[Tensor, ...]  # The mask's lists, and then what its rule reads
     versions: list[int]
 
     def is_current(self, mask: "BlockMask", lists: tuple[Tensor, ...]) -> bool:
+        # A variable is gone only if its owner has changed too.
+        now = self.variables | variables_of(mask.mask_mod, self.names)
         return (
-            mask.mask_mod is self.rule
+            self.variables.items() <= now.items()
             and all(new is old for new, old in zip(lists, self.sources, strict=False))
             and [*map(version_of, self.sources)] == self.versions
         )
 
 
 _kept: "weakref.WeakKeyDictionary[BlockMask, dict[object, _Kept]]" = weakref.WeakKeyDictionary()
-
-
-class _TensorsRead(TorchFunctionMode):
-    """Collects the tensors that were not made under it."""
-
-    def __init__(self) -> None:
-        self.given: list[Tensor] = []
-        self._known: dict[int, object] = {}
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        for each in pytree.tree_leaves((args, kwargs)):
-            if isinstance(each, Tensor) and id(each) not in self._known:
-                self._known[id(each)] = each
-                self.given += [each] * (not is_batched(each))
-        result = function(*args, **(kwargs or {}))
-        self._known |= {id(each): each for each in pytree.tree_leaves(result)}
-        return result

@@ -92,10 +92,12 @@ def _shapes(
     lists: list[Tensor], shape: list[int], block_size: list[int], may_change: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     empty = lists[0].new_empty
+    # Meta tensors, and fake ones outside a compiler, have no unknown sizes.
+    is_traced = getattr(getattr(lists[0], "fake_mode", None), "shape_env", None) is not None
     return (
         empty(_grid(shape, block_size), dtype=torch.int8),
         empty(_grid(shape, (TILE, TILE)), dtype=torch.int32),
-        empty(size_known_at_run_time(2), dtype=torch.int64),
+        empty(size_known_at_run_time(2) if is_traced else 2, dtype=torch.int64),
     )
 
 

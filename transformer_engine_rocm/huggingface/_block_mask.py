@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from .._base.internals import tree_map_only
 from ._pattern import Extent, Pattern, reaches
 
 _TILE = 128
@@ -19,6 +20,10 @@ class _Range(NamedTuple):
 
 
 def block_mask(pattern: Pattern, extent: Extent, is_token: Tensor | None) -> BlockMask:
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        # Every layer would prepare a mask of inference tensors anew.
+        with torch.inference_mode(False):
+            return block_mask(*tree_map_only(Tensor, Tensor.clone, (pattern, extent, is_token)))
     _, queries, keys, shift, _ = extent
 
     def shows(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
