@@ -1,5 +1,6 @@
 """Tiny Megatron-core models on a rank. Megatron is imported late, once the names are ours."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -78,6 +79,13 @@ def _do_without_a_gpu():
     )
 
 
+def _do_without_nccl():
+    """Gloo reduces a GPU's tensors only one at a time."""
+    from megatron.core.distributed import param_and_grad_buffer
+
+    param_and_grad_buffer._coalescing_manager = lambda *_, **__: contextlib.nullcontext()
+
+
 @functools.cache
 def _group_of(ranks):
     """Megatron makes dozens for each split, and each of gloo's keeps a thread polling."""
@@ -91,6 +99,8 @@ def split(device, **sizes):
     logging.disable(logging.WARNING)
     if device == "cpu":
         _do_without_a_gpu()
+    else:
+        _do_without_nccl()
     parallel_state.destroy_model_parallel()
     parallel_state.create_group = lambda ranks, **_: _group_of(tuple(ranks))
     parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
