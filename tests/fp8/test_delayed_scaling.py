@@ -79,7 +79,8 @@ class AnnouncedCheckpoint(torch.autograd.Function):
 
         with announce(True, False):
             out = cls.apply(function, repeated, x)
-        out.register_hook(repeat)
+        if out.requires_grad:
+            out.register_hook(repeat)
         return out
 
     @staticmethod
@@ -163,6 +164,20 @@ def test_a_trainers_announced_recomputation():
         return inputs.grad, layer.weight.grad
 
     torch.testing.assert_close(gradients(AnnouncedCheckpoint.run), gradients(directly))
+
+
+def test_an_announced_forward_that_is_never_repeated_is_forgotten():
+    def gradient(call):
+        layer, x = identity(), torch.full((16, 16), 1e-3, requires_grad=True)
+        for size, is_scoring in [(1, False), (1, True), (1e3, False), (1e3, False)]:
+            with torch.set_grad_enabled(not is_scoring), te.autocast(recipe=RECIPE):
+                out = call(lambda x: layer(x).sin(), x * size)
+            if not is_scoring:
+                x.grad = None
+                out.sum().backward()
+        return x.grad
+
+    torch.testing.assert_close(gradient(AnnouncedCheckpoint.run), gradient(directly))
 
 
 def through_a_file(layer, _):

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,17 @@ from ..distributed._recompute import announced
 _SCALE, _AMAX = 0, 1
 
 
+class _FirstRun(NamedTuple):
+    """A forward that a trainer has announced, and the checkpoints in which it ran."""
+
+    scalings: list[Scaling]
+    tapes: list[weakref.ref[replay.Tape]]
+
+    def may_repeat(self) -> bool:
+        """Not once its graph is gone. One under `no_grad` never had any."""
+        return not self.tapes or any(tape() is not None for tape in self.tapes)
+
+
 class AmaxHistory:
     """Of a product's input and weight, or of its output's gradient."""
 
@@ -39,7 +50,7 @@ class AmaxHistory:
         self.has_scales = table is not None  # Until then, each cast fits its own.
         self._group: weakref.ref[Group] | None = None
         self._replayed: list[Scaling] | None = None
-        self._announced: collections.deque[list[Scaling]] = collections.deque()
+        self._announced: list[_FirstRun] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AmaxHistory, (self.operands, self.table if self.has_scales else None)
@@ -83,7 +94,8 @@ class AmaxHistory:
 
     @property
     def is_repeating(self) -> bool:
-        return self._replayed is not None or (announced.is_repeat and bool(self._announced))
+        is_awaited = announced.is_repeat and any(map(_FirstRun.may_repeat, self._announced))
+        return self._replayed is not None or is_awaited
 
     def for_forward(self, is_training: bool) -> list[Scaling]:
         """A forward that is repeated gets the scales that it first had, and notes no amax."""
@@ -94,10 +106,11 @@ class AmaxHistory:
             _update_after_backward()
         if self._replayed is not None:
             return self._replayed
+        self._announced = [run for run in self._announced if run.may_repeat()]
         if self.is_repeating:
-            return self._announced.popleft()
+            return self._announced.pop(0).scalings
         if announced.is_first and is_training:
-            self._announced.append(self._frozen())
+            self._announced.append(_FirstRun(self._frozen(), [*map(weakref.ref, tapes)]))
         return self._scalings(notes_amax=torch.is_grad_enabled() or bool(tapes))
 
     def for_backward(self) -> Scaling:
