@@ -82,6 +82,15 @@ def test_compiled_code_runs_on_it():
     torch.testing.assert_close(ours, results(tensors, torch.float32))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_torch_func_keeps_working():
+    q, k, v, _ = inputs(torch.float32, "cpu")
+    gradient = torch.func.grad(lambda q: F.scaled_dot_product_attention(q, k, v).square().sum())
+    with activated():
+        got = gradient(q), torch.vmap(gradient)(q[None])[0]
+    torch.testing.assert_close(got, (gradient(q),) * 2)
+
+
 def test_pytorch_keeps_what_we_do_not_take(monkeypatch):
     q, k, v, _ = inputs(torch.float32, "cpu")
     others = [(q.double(), k.double(), v.double()), (q[0], k[0], v[0]), (q, k[:1], v[:1])]

@@ -13,6 +13,7 @@ from torch.nn.attention import register_flash_attention_impl
 
 from .. import _attention
 from .._attention import Problem
+from .._base.tracing import is_transformed
 
 _NAME = "scaled_dot_product_attention"
 
@@ -37,7 +38,8 @@ class _Override:
 def _attend(*arguments: Any, **options: Any) -> Any:
     # Whoever has turned PyTorch's flash kernel off wants one of the others.
     is_wanted = not _thread.is_attending and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
-    problem = _describe(*arguments, **options) if is_wanted else None
+    # Under torch.func this runs below the level at which our derivatives could be applied.
+    problem = _describe(*arguments, **options) if is_wanted and not is_transformed() else None
     if problem is None:
         return getattr(torch.ops.aten, _NAME).default.decompose(*arguments, **options)
     _thread.is_attending = True
