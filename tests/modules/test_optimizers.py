@@ -41,3 +41,8 @@ def test_fp32_moments_of_16_bit_parameters_survive_a_checkpoint():
 def test_what_it_lacks_raises(option):
     with pytest.raises(NotImplementedError):
         FusedAdam([torch.zeros(1)], **option)
+
+
+def test_a_group_without_bias_correction_raises_too():
+    with pytest.raises(NotImplementedError, match="bias_correction"):
+        FusedAdam([{"params": [torch.zeros(1)], "bias_correction": False}])

@@ -42,9 +42,7 @@ class FusedAdam(Optimizer):
         use_decoupled_grad: bool = False,
         store_param_remainders: bool = False,
     ) -> None:
-        reject_unimplemented(
-            amsgrad=amsgrad, bias_correction=not bias_correction, capturable=capturable
-        )
+        reject_unimplemented(amsgrad=amsgrad, capturable=capturable)
         dtypes = {master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype}
         if (
             master_weights
@@ -61,8 +59,12 @@ class FusedAdam(Optimizer):
         for beta in betas:
             check_number("an entry of betas", beta, 0, 1)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"bias_correction": True})
+        super().__init__(params, defaults | {"bias_correction": bias_correction})
         self.adam_w_mode = adam_w_mode
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        reject_unimplemented(bias_correction=not (self.defaults | param_group)["bias_correction"])
+        super().add_param_group(param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
