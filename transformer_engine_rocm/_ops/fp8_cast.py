@@ -41,38 +41,52 @@ def fitted_scale(amax: Tensor, dtype: torch.dtype, margin: int) -> Tensor:
 
 def cast_and_transpose(x: Tensor, scaling: Scaling, *, rows: bool, columns: bool) -> Fp8Matrix:
     """The layouts that are asked for of `x * scale`, which saturates."""
-    if (
-        kernels.can_read(x, scaling.scale, scaling.amax, or_fp32=True)
-        and x.shape[1] % ALIGNMENT == 0
-    ):
-        kernel = kernels.find(f"fp8_cast_{str(scaling.dtype).rpartition('_')[2]}", x)
-        if kernel is not None:
-            return _cast_in_kernels(kernel, x, scaling, rows, columns)
-    return _cast_by_formula(x, scaling, rows, columns)
-
-
-def _cast_in_kernels(
-    kernel: kernels.Kernel, x: Tensor, scaling: Scaling, rows: bool, columns: bool
-) -> Fp8Matrix:
-    """A given scale takes one pass over x, and a fitted one two."""
-    (count, width), dtype = x.shape, scaling.dtype
-    padded_count, limit = ceil_div(count, ALIGNMENT) * ALIGNMENT, torch.finfo(dtype).max
-    programs = ceil_div(count, kernel.rows) * ceil_div(width, kernel.columns)
-    matrix = limit, *kernels.rows_of(x, width, x), count, padded_count, width
+    kernel = _kernel_for(x, scaling)
+    if kernel is None:
+        return _cast_by_formula(x, scaling, rows, columns)
+    # A given scale takes one pass over x, and a fitted one two.
+    programs, layouts, matrix = _prepare(kernel, x, scaling.dtype, rows, columns)
     peaks = x.new_empty(programs, dtype=torch.int32)
+    scale, descale = x.new_empty((), dtype=torch.float32), x.new_empty((), dtype=torch.float32)
+    given = None if scaling.scale is None else scaling.scale.float()
+    target = torch.finfo(scaling.dtype).max * 2.0**-scaling.margin
+
+    kernel.launch(programs, peaks, *layouts, given, *matrix)
+    fit = scaling.amax, given, target, scaling.is_power_of_2, peaks, programs
+    kernels.require("fp8_fit", scale).launch(1, scale, descale, *fit)
+    if given is None:
+        kernel.launch(programs, None, *layouts, scale, *matrix)
+    return Fp8Matrix(*layouts, scale, descale)
+
+
+def cast_columns_again(x: Tensor, dtype: torch.dtype, scale: Tensor) -> Tensor | None:
+    """The `columns` of an earlier cast of x, from the scale that it returned."""
+    kernel = _kernel_for(x, Scaling(dtype, scale))
+    if kernel is None:
+        return _cast_by_formula(x, Scaling(dtype, scale), False, True).columns
+    programs, layouts, matrix = _prepare(kernel, x, dtype, False, True)
+    kernel.launch(programs, None, *layouts, scale.float(), *matrix)
+    return layouts[1]
+
+
+def _kernel_for(x: Tensor, scaling: Scaling) -> kernels.Kernel | None:
+    if not kernels.can_read(x, scaling.scale, scaling.amax, or_fp32=True) or x.shape[1] % ALIGNMENT:
+        return None
+    return kernels.find(f"fp8_cast_{str(scaling.dtype).rpartition('_')[2]}", x)
+
+
+def _prepare(
+    kernel: kernels.Kernel, x: Tensor, dtype: torch.dtype, rows: bool, columns: bool
+) -> tuple[int, tuple[Tensor | None, Tensor | None], tuple[object, ...]]:
+    """The kernel's programs, its two results, and its arguments from `limit` on."""
+    count, width = x.shape
+    padded_count = ceil_div(count, ALIGNMENT) * ALIGNMENT
     layouts = (
         x.new_empty(count, width, dtype=dtype) if rows else None,
         x.new_empty(width, padded_count, dtype=dtype) if columns else None,
     )
-    scale, descale = (x.new_empty((), dtype=torch.float32) for _ in range(2))
-    given = None if scaling.scale is None else scaling.scale.float()
-
-    kernel.launch(programs, peaks, *layouts, given, *matrix)
-    fit = limit * 2.0**-scaling.margin, scaling.is_power_of_2, peaks, programs
-    kernels.require("fp8_fit", scale).launch(1, scale, descale, scaling.amax, given, *fit)
-    if given is None:
-        kernel.launch(programs, None, *layouts, scale, *matrix)
-    return Fp8Matrix(*layouts, scale, descale)
+    matrix = torch.finfo(dtype).max, *kernels.rows_of(x, width, x), count, padded_count, width
+    return ceil_div(count, kernel.rows) * ceil_div(width, kernel.columns), layouts, matrix
 
 
 def _cast_by_formula(x: Tensor, scaling: Scaling, rows: bool, columns: bool) -> Fp8Matrix:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.internals import disable_dynamo, is_in_dual_level
 from .._base.tracing import is_transformed
-from .fp8_cast import ALIGNMENT, Fp8Matrix, Scaling, cast_and_transpose
+from .fp8_cast import ALIGNMENT, Fp8Matrix, Scaling, cast_and_transpose, cast_columns_again
 from .fp8_product import dtype_on, product
 from .gemm import MainGrad, TokenTransfers, activation_dtype, as_rows, send_to_main_grad
 
@@ -69,9 +69,7 @@ def _columns(kept: Tensor, dtype: torch.dtype, scale: Tensor) -> Tensor | None:
     """The transposed cast, made now with the forward's scale unless that is what was kept."""
     if kept.dtype == dtype:
         return kept
-    return cast_and_transpose(
-        as_rows(kept), Scaling(dtype, scale), rows=False, columns=True
-    ).columns
+    return cast_columns_again(as_rows(kept), dtype, scale)
 
 
 class _Fp8Linear(torch.autograd.Function):
