@@ -265,6 +265,17 @@ def test_it_compiles_once_for_masks_of_any_structure(device, fullgraph):
     assert len(graphs) == 1
 
 
+def test_it_compiles_in_a_checkpoint():
+    torch.compiler.reset()
+
+    def attend(*inputs, **options):
+        return checkpoint(lambda *xs: te.attention(*xs, **options), *inputs, use_reentrant=False)
+
+    _, rule = documents([70, LENGTH], "cpu")
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_same(qkv("cpu"), block_mask(rule, "cpu"), dense(rule, "cpu"), attend)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", [block_mask, dense])
 def test_a_graph_follows_the_mask_and_nothing_waits(form):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_tensor
-from .._base.internals import current_stream, is_any_autocast_enabled, version_of
+from .._base.internals import current_stream, is_any_autocast_enabled, version_of, with_side_effects
 from .._base.tracing import is_captured, is_eager
 from .mask_tiles import Pairs, Tiles, block_lists, evaluate, probe
 from .rule_inputs import TensorsRead, Variables, variables_of
@@ -26,7 +26,8 @@ def tiles_of(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     if not is_eager(q, *lists) or is_captured(q):
         _check(mask, q, pairs)
         with torch.no_grad(), _without_autocast(q):
-            return evaluate(mask, pairs, probe(mask, pairs), may_change=True)
+            # In a checkpoint, Dynamo takes the mode that rules run under for a side effect.
+            return with_side_effects(lambda: evaluate(mask, pairs, probe(mask, pairs), True))
 
     use = (pairs, q.device, current_stream(q.get_device()) if q.is_cuda else None)
     kept = _kept.setdefault(mask, {})

@@ -34,6 +34,8 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 zeros_without_memory = torch._efficientzerotensor
 
+_T = TypeVar("_T")
+
 
 def run_at_trace_time(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
@@ -86,6 +88,13 @@ def indexing_under_vmap() -> Any:
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     return TransformGetItemToIndex()
+
+
+def with_side_effects(function: Callable[[], _T]) -> _T:
+    """Calls it. Dynamo would refuse a side effect within a checkpoint, even one that is undone."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function)
 
 
 def size_known_at_run_time(least: int) -> Any:
