@@ -81,6 +81,9 @@ def compile_with_triton(image: Image) -> Any:
     }
     if image.tiling.max_registers and not image.is_amd:
         options["maxnreg"] = image.tiling.max_registers
+    if image.is_amd:
+        options["waves_per_eu"] = image.tiling.waves_per_simd or 0
+        options["matrix_instr_nonkdim"] = image.tiling.matrix_rows or 0
     source = ASTSource(_KERNELS[image.kernel], **triton_signature(image))
     return compile_kernel(source, image.architecture, options)
 

@@ -47,6 +47,8 @@ class Tiling:
     stages: int
     max_registers: int | None = None  # NVIDIA only: a cap that lets more programs share an SM
     two_sweeps: bool = False  # bwd_dkdv sums dV and then dK, which halves its accumulators
+    waves_per_simd: int | None = None  # AMD only: the registers are held to what lets that many run
+    matrix_rows: int | None = None  # AMD only: 16 or 32, the side of a matrix instruction's result
 
 
 @dataclass(frozen=True)

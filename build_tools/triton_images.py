@@ -3,14 +3,16 @@
 import ast
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
+import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).resolve().parents[1]
+TRITON_RELEASE = "3.6"
 
 
 def default_jobs() -> int:
@@ -19,6 +21,36 @@ def default_jobs() -> int:
 
 def lanes_of(architecture: str) -> int:
     return 64 if architecture.startswith("gfx9") else 32
+
+
+def triton_version() -> str | None:
+    """From the module, because ROCm's PyTorch installs it from packages with other names."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        return None
+    found = re.search(r"__version__ = ['\"](.+)['\"]", Path(spec.origin).read_text())
+    return found[1] if found else None
+
+
+def _checked_triton_version() -> str:
+    """The kernels work around this release's faults, and no other has been tried."""
+    version = triton_version()
+    if version is None or not version.startswith(f"{TRITON_RELEASE}."):
+        sys.exit(
+            f"GPU images are compiled with Triton {TRITON_RELEASE}, and {sys.executable} has "
+            f"{version or 'none'}. Install without --no-build-isolation: pip then fetches a copy "
+            "for the build alone, and leaves yours as it is."
+        )
+    return version
+
+
+def _without_packed_fp32(_backend: Any, stages: dict[str, Any], *_: Any) -> None:
+    """On gfx950 one wave's matrix instruction can make another's packed one read a stale value."""
+    make_llir = stages["llir"]
+    attribute = '"amdgpu-flat-work-group-size"'
+    stages["llir"] = lambda *arguments: make_llir(*arguments).replace(
+        attribute, f'"target-features"="-packed-fp32-ops" {attribute}'
+    )
 
 
 def compile_kernel(source: Any, architecture: str, options: dict[str, Any]) -> Any:
@@ -36,9 +68,12 @@ def compile_kernel(source: Any, architecture: str, options: dict[str, Any]) -> A
         tempfile.TemporaryDirectory() as scratch,
         triton.knobs.cache.scope(),
         triton.knobs.compilation.scope(),
+        triton.knobs.runtime.scope(),
     ):
         triton.knobs.cache.dir = scratch
         triton.knobs.compilation.disable_line_info = True
+        if architecture == "gfx950":
+            triton.knobs.runtime.add_stages_inspection_hook = _without_packed_fp32
         return triton.compile(source, target=target, options=options)
 
 
@@ -52,7 +87,7 @@ def source_key(driver: str, *roots: str) -> str:
     for module in modules:
         modules += sorted(set(_meaning(module)[1]) - set(modules))
     code = "".join(_meaning(module)[0] for module in (__name__, driver, *modules))
-    return f"{importlib.metadata.version('triton')} {hashlib.sha256(code.encode()).hexdigest()}"
+    return f"{_checked_triton_version()} {hashlib.sha256(code.encode()).hexdigest()}"
 
 
 def _file_of(module: str) -> Path:

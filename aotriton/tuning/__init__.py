@@ -57,10 +57,15 @@ class TuningTable:
 
     @staticmethod
     def for_architecture(architecture: str) -> TuningTable:
+        """Its own rules, over those that it shares with its family."""
         own = Path(__file__).with_name(f"{architecture}.json")
-        return TuningTable.load(
-            own if own.exists() else own.with_stem(_SHARED_TABLES[architecture])
-        )
+        if architecture not in _SHARED_TABLES:
+            return TuningTable.load(own)
+        shared = TuningTable.load(own.with_stem(_SHARED_TABLES[architecture]))
+        if not own.exists():
+            return shared
+        table = TuningTable.load(own)
+        return replace(table, rules=shared.rules).with_rules(list(table.rules))
 
     @staticmethod
     def load(path: Path) -> TuningTable:

@@ -51,6 +51,8 @@ FORWARD_IMAGE = re.compile(r"attn_fwd_(\w+)_(\w+)_d(\d+)(?:v(\d+))?")
 # gfx90a reaches its scratch through the buffer in s[0:3].
 SCRATCH_ACCESS = re.compile(r"\tscratch_|, off, s\[0:3\]")
 MAY_SPILL = ("_fp32_d512", "_fp32_d576")
+# On gfx950 these can read a stale register while another wave runs a matrix instruction.
+PACKED_FP32 = re.compile(r"v_pk_(add|mul|fma)_f32")
 
 
 def forward_images(folder):
@@ -92,6 +94,8 @@ def assert_suits_cdna(image):
         assert any("v_mfma" in loop for loop in loops_of(listing)), image.name
     if not image.stem.endswith(MAY_SPILL):
         assert not SCRATCH_ACCESS.search(listing), f"{image.name} spills"
+    if image.parent.name == "gfx950":
+        assert not PACKED_FP32.search(listing), image.name
 
 
 def build_sample(architecture, output):

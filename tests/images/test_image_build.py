@@ -73,6 +73,15 @@ def test_a_table_is_sorted_and_saves_as_it_was(path, tmp_path):
     assert table.path.read_text() == path.read_text()
 
 
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
+def test_an_amd_gpu_has_its_own_tiles_and_options(architecture):
+    image = image_named(architecture, "attn_fwd_plain_bf16_d128")
+    assert image.tiling != image_named("gfx90a", image.name).tiling
+    compiled = compiler.compile_image(image)
+    assert compiled.facts.registers <= 512 // image.tiling.waves_per_simd
+    assert compiled.facts.spilled_bytes == 0
+
+
 def test_a_measured_rule_wins_for_its_variant_alone():
     table = TuningTable.for_architecture("sm_80")
     measured = Tiling(16, 16, 1, 1)

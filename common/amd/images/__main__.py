@@ -21,8 +21,8 @@ _SINKS = ("Sinks", "*fp32", "i64")
 _DROPOUT = ("Dropout", "*i64", *["i64"] * 6)
 _CHANNELS = "i64:8"
 _ONE_WAVE = ("mend_offsets", "default_slopes", "choose_centres")
-# Without implicit fused multiply-adds, redo.py rounds a score as aotriton's images do.
-_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
+# With these, redo.py sums and rounds a score as aotriton's plain images do.
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False, "matrix_instr_nonkdim": 16}
 
 Parameter = str | tuple["Parameter", ...]
 
