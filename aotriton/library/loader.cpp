@@ -9,7 +9,7 @@
 #include "core/errors.h"
 #include "runtime/gpu_runtime.h"
 #include "runtime/image_file.h"
-#include "runtime/shared_library.h"
+#include "runtime/vendors.h"
 
 namespace te_rocm::libaotriton {
 namespace {
@@ -55,7 +55,7 @@ const Library* Library::find() {
 std::string Library::open(const fs::path& plugin_file) {
   // Before the plug-in can bring another HIP runtime into the process.
   gpu_runtime();
-  const auto hip = SharedLibrary::find_loaded("libamdhip64");
+  const auto hip = loaded_hip();
 
   void* handle = dlopen(plugin_file.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) return concat("it is missing or has changed (", dlerror(), ")", kRemedy);

@@ -1,6 +1,6 @@
 target_sources(transformer_engine_rocm PRIVATE
   launcher/aiter.cpp launcher/aiter_backward.cpp launcher/aiter_forward.cpp launcher/catalog.cpp
-  launcher/composable.cpp launcher/vendor_backend.cpp)
+  launcher/composable.cpp launcher/slices.cpp launcher/vendor_backend.cpp)
 
 set(NVTE_CK_INSTANCES default CACHE STRING "Composable Kernel's instances: none, test, default or wide")
 set(NVTE_CK_COMPILER "" CACHE STRING "The clang++ that compiles Composable Kernel")

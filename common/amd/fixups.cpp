@@ -92,7 +92,7 @@ bool Fixups::every_row_meets_another(Side side) const {
 View Fixups::allocate_for_queries(const char* name, int64_t channels, int64_t copies) const {
   const Shape shape{problem_.queries.packed ? 1 : problem_.batch, problem_.heads,
                     problem_.queries.rows, channels, sizeof(float)};
-  return steps_.allocate(name, shape, has_lengths(problem_) ? Order::kHbsd : Order::kBhsd, copies);
+  return steps_.allocate(name, shape, order_by_head(problem_), copies);
 }
 
 View Fixups::allocate_statistic(const char* name) const {

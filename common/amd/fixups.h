@@ -15,6 +15,11 @@ inline bool has_lengths(const Problem& problem) {
   return problem.queries.cu_seqlens || problem.keys.cu_seqlens || has_padding_mask(problem);
 }
 
+// The order that keeps a head's rows together: those of all sequences, if there are offsets.
+inline Order order_by_head(const Problem& problem) {
+  return has_lengths(problem) ? Order::kHbsd : Order::kBhsd;
+}
+
 // Offsets that are safe to trust, which are null unless the problem has_lengths. A dense side's
 // starts count the rows of all entries before.
 struct Offsets {

@@ -9,10 +9,12 @@ constexpr int64_t kVectorBytes = 16;
 // Kernels form the offsets of whole tiles, and of the ones that they prefetch.
 constexpr int64_t kRowsOfOvershoot = 512;
 
-// AITER's kernels scale row strides with a signed 24-bit multiplication, and add up the offsets of
-// a batch entry, a head and a sequence in 32 bits, which some of them take as signed.
+// AITER's kernels scale row strides with a signed 24-bit multiplication.
 constexpr int64_t kRowBytesLimit = int64_t{1} << 23;
-constexpr int64_t kSpanBytesLimit = int64_t{1} << 31;
+
+bool has_short_rows(int64_t rows, int64_t row_bytes) {
+  return row_bytes < kSpanBytesLimit / (rows + kRowsOfOvershoot);
+}
 
 }  // namespace
 
@@ -86,32 +88,33 @@ Operands readable_operands(const Problem& problem, Steps& steps) {
 }
 
 void require_short_rows(const char* name, int64_t rows, int64_t row_bytes) {
-  if (row_bytes >= (int64_t{1} << 31) / (rows + kRowsOfOvershoot)) {
+  if (!has_short_rows(rows, row_bytes)) {
     throw Refusal(concat(name, " has ", rows, " rows that are ", row_bytes,
                          " bytes apart, which would wrap a 32-bit offset"));
   }
 }
 
+bool has_short_offsets(const Problem& problem, const View& view) {
+  const Bytes bytes(view);
+  const int64_t span = (view.batch - 1) * bytes.batch + (view.heads - 1) * bytes.head +
+                       (view.rows - 1) * bytes.row + view.channels * view.element_bytes;
+  const int64_t longest = std::max(problem.queries.max_length, problem.keys.max_length);
+  return span < kSpanBytesLimit && bytes.row < kRowBytesLimit &&
+         has_short_rows(std::min(view.rows, longest), bytes.row);
+}
+
 void require_addressable(const Problem& problem, std::initializer_list<View> views) {
   for (const View& view : views) {
+    if (!has_short_offsets(problem, view)) {
+      throw Refusal(concat(view.name, " is so large that it would wrap a 32-bit offset"));
+    }
     const Bytes bytes(view);
-    const int64_t span = (view.batch - 1) * bytes.batch + (view.heads - 1) * bytes.head +
-                         (view.rows - 1) * bytes.row + view.channels * view.element_bytes;
-    if (span >= kSpanBytesLimit) {
-      throw Refusal(concat(view.name, " spans ", span, " bytes, which would wrap a 32-bit offset"));
-    }
-    if (bytes.row >= kRowBytesLimit) {
-      throw Refusal(concat("the rows of ", view.name, " are ", bytes.row,
-                           " bytes apart, which would wrap a 24-bit stride"));
-    }
     // A kernel finds a tensor's end by assuming that the axes with smaller strides fit in a row.
     const int64_t inner = (bytes.head < bytes.row ? (view.heads - 1) * bytes.head : 0) +
                           (bytes.batch < bytes.row ? (view.batch - 1) * bytes.batch : 0);
     if (inner + view.channels * view.element_bytes > bytes.row) {
       throw Refusal(concat("the rows of ", view.name, " interleave with its heads or its batch"));
     }
-    const int64_t longest = std::max(problem.queries.max_length, problem.keys.max_length);
-    require_short_rows(view.name, std::min(view.rows, longest), bytes.row);
     if (has_lengths(problem) && !view.is_packable()) {
       throw Refusal(concat("takes a padded batch only if the batch is the outermost axis of ",
                            view.name, ", and the rows the next, as in bshd"));

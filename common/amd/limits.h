@@ -9,6 +9,10 @@
 
 namespace te_rocm::amd {
 
+// AITER's kernels add up the offsets of a batch entry, a head and a sequence in 32 bits, which some
+// of them take as signed.
+inline constexpr int64_t kSpanBytesLimit = int64_t{1} << 31;
+
 struct Reasons : std::vector<std::string> {
   template <typename... Parts>
   void refuse_if(bool condition, const Parts&... parts) {
@@ -30,6 +34,8 @@ Operands readable_operands(const Problem& problem, Steps& steps);
 
 // Throws a Refusal unless a kernel's signed 32-bit byte offsets cover `rows` rows of one head.
 void require_short_rows(const char* name, int64_t rows, int64_t row_bytes);
+// Whether the view is small enough for AITER's assembly.
+bool has_short_offsets(const Problem& problem, const View& view);
 // Throws a Refusal unless AITER's assembly can address all of these views.
 void require_addressable(const Problem& problem, std::initializer_list<View> views);
 

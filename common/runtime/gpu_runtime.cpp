@@ -9,7 +9,7 @@ namespace te_rocm {
 namespace {
 
 struct Vendor {
-  const char* stem;
+  std::optional<SharedLibrary> (*find_loaded)();
   std::vector<const char*> file_names;
   std::unique_ptr<GpuRuntime> (*start)(const SharedLibrary&);
 };
@@ -22,16 +22,16 @@ struct Discovery {
 Discovery discover() {
   // HIP comes first: PyTorch's ROCm build always loads it, while libcuda may be there by chance.
   const Vendor vendors[] = {
-      {"libamdhip64",
+      {loaded_hip,
        {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"},
        start_hip},
-      {"libcuda.so", {"libcuda.so.1"}, start_cuda},
+      {[] { return SharedLibrary::find_loaded("libcuda.so"); }, {"libcuda.so.1"}, start_cuda},
   };
   std::string failures;
   for (const bool already_loaded : {true, false}) {
     for (const Vendor& vendor : vendors) {
-      const auto library = already_loaded ? SharedLibrary::find_loaded(vendor.stem)
-                                          : SharedLibrary::open(vendor.file_names);
+      const auto library =
+          already_loaded ? vendor.find_loaded() : SharedLibrary::open(vendor.file_names);
       if (!library) continue;
       try {
         return {vendor.start(*library).release(), {}};

@@ -15,6 +15,7 @@ struct GpuInfo {
   std::string architecture;  // "sm_90", "gfx942"
   int64_t max_shared_bytes = 0;
   int compute_units = 0;
+  int pci_chip_id = 0;  // AMD's only, and 0 where HIP is too old to tell
 };
 
 struct GpuLaunch {

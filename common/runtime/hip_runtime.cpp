@@ -9,6 +9,10 @@ namespace {
 
 constexpr int kMemoryTypeDevice = 2;
 constexpr int kMemoryTypeManaged = 3;
+// hipDeviceAttributePciChipId from ROCm 7.1 on, and before. The other number then gives an error,
+// or a count that is far smaller than an id.
+constexpr int kChipIdAttributes[] = {10020, 10019};
+constexpr int kLowestChipId = 0x1000;
 constexpr uintptr_t kLaunchBufferPointer = 1, kLaunchBufferSize = 2, kLaunchEnd = 3;
 
 // hipDeviceProp_tR0600, whose layout is frozen under that name.
@@ -37,6 +41,7 @@ struct Driver {
   int (*take_last_error)() = library.required("hipGetLastError");
   int (*device_count)(int*) = library.required("hipGetDeviceCount");
   int (*properties)(DeviceProperties*, int) = library.required("hipGetDevicePropertiesR0600");
+  int (*attribute)(int*, int, int) = library.required("hipDeviceGetAttribute");
   int (*get_device)(int*) = library.required("hipGetDevice");
   int (*set_device)(int) = library.required("hipSetDevice");
   int (*describe)(PointerAttributes*, const void*) = library.required("hipPointerGetAttributes");
@@ -51,6 +56,15 @@ struct Driver {
     if (status == 0) return;
     take_last_error();  // Or PyTorch would report it again, after an unrelated launch.
     throw std::runtime_error(std::string("HIP could not ") + action + ": " + error_string(status));
+  }
+
+  int chip_id(int device) const {
+    for (const int number : kChipIdAttributes) {
+      int value = 0;
+      if (attribute(&value, number, device) != 0) take_last_error();
+      if (value >= kLowestChipId) return value;
+    }
+    return 0;
   }
 };
 
@@ -83,7 +97,7 @@ class HipRuntime final : public GpuRuntime {
       const std::string target = properties.architecture;  // "gfx942:sramecc+:xnack-"
       devices_.push_back({target.substr(0, target.find(':')),
                           static_cast<int64_t>(properties.shared_bytes_per_block),
-                          properties.compute_units});
+                          properties.compute_units, driver_.chip_id(device)});
     }
   }
 
@@ -153,6 +167,17 @@ class HipRuntime final : public GpuRuntime {
 };
 
 }  // namespace
+
+std::optional<SharedLibrary> loaded_hip() {
+  // As the dynamic linker binds PyTorch's calls: the global scope first, then its own libraries.
+  const char* const stem = "libamdhip64";
+  const char* const symbol = "hipGetDevice";
+  if (auto hip = SharedLibrary::global_scope().provider_of(symbol, stem)) return hip;
+  if (const auto torch = SharedLibrary::find_loaded("libc10_hip.so")) {
+    if (auto hip = torch->provider_of(symbol, stem)) return hip;
+  }
+  return SharedLibrary::find_loaded(stem);
+}
 
 std::unique_ptr<GpuRuntime> start_hip(const SharedLibrary& library) {
   return std::make_unique<HipRuntime>(library);

@@ -7,6 +7,13 @@
 #include <string_view>
 
 namespace te_rocm {
+namespace {
+
+bool has_stem(std::string_view path, const std::string& stem) {
+  return path.substr(path.rfind('/') + 1).starts_with(stem);
+}
+
+}  // namespace
 
 std::optional<SharedLibrary> SharedLibrary::find_loaded(const std::string& stem) {
   struct Search {
@@ -16,9 +23,8 @@ std::optional<SharedLibrary> SharedLibrary::find_loaded(const std::string& stem)
   dl_iterate_phdr(
       [](dl_phdr_info* object, size_t, void* state) {
         auto& search = *static_cast<Search*>(state);
-        const std::string_view path = object->dlpi_name;
-        if (!path.substr(path.rfind('/') + 1).starts_with(search.stem)) return 0;
-        search.path = path;
+        if (!has_stem(object->dlpi_name, search.stem)) return 0;
+        search.path = object->dlpi_name;
         return 1;
       },
       &search);
@@ -32,6 +38,17 @@ std::optional<SharedLibrary> SharedLibrary::open(std::span<const char* const> na
     if (void* handle = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return SharedLibrary(handle);
   }
   return std::nullopt;
+}
+
+SharedLibrary SharedLibrary::global_scope() { return SharedLibrary(dlopen(nullptr, RTLD_NOW)); }
+
+std::optional<SharedLibrary> SharedLibrary::provider_of(const char* symbol,
+                                                        const std::string& stem) const {
+  Dl_info found;
+  if (!dladdr(dlsym(handle_, symbol), &found) || !has_stem(found.dli_fname, stem)) {
+    return std::nullopt;
+  }
+  return open({&found.dli_fname, 1});
 }
 
 SharedLibrary::Symbol SharedLibrary::optional(const char* name) const {

@@ -14,6 +14,10 @@ class SharedLibrary {
   static std::optional<SharedLibrary> find_loaded(const std::string& stem);
   // The first of `names` that opens.
   static std::optional<SharedLibrary> open(std::span<const char* const> names);
+  static SharedLibrary global_scope();
+
+  // The library in which a look-up from this one finds the symbol, if its name starts with `stem`.
+  std::optional<SharedLibrary> provider_of(const char* symbol, const std::string& stem) const;
 
   // Converts to any function pointer type, so that a table of functions states each type once.
   struct Symbol {

@@ -8,6 +8,9 @@
 
 namespace te_rocm {
 
+// Of the copies of libamdhip64 in this process, the one whose streams PyTorch hands out.
+std::optional<SharedLibrary> loaded_hip();
+
 std::unique_ptr<GpuRuntime> start_cuda(const SharedLibrary& library);
 std::unique_ptr<GpuRuntime> start_hip(const SharedLibrary& library);
 

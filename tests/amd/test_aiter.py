@@ -43,6 +43,8 @@ def test_both_passes(emulated_gpu, case):
         PADDED.but(head_dim=80, d_out_layout="sliced"),
         PACKED.but(head_dim=120, layout="sliced", gaps=True),
         CAUSAL.but(head_dim=136, layout="sliced"),
+        CAUSAL.but(head_dim=160, head_dim_v=64, heads=4, kv_heads=2, layout="sliced"),
+        PADDED.but(head_dim=192, head_dim_v=128, mask_type="padding_causal_bottom_right"),
         CROSS_PACKED.but(mask_type="padding_causal", gaps=True),
         WINDOW.but(window=(1, 0), queries=400),
         WINDOW.but(keys=41, window=(7, 0)),
@@ -157,29 +159,18 @@ def test_refusals_give_their_reason(emulated_gpu, case, direction, reason):
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 @pytest.mark.parametrize(
-    ("axis", "stride", "reason"),
-    [
-        (0, (1 << 30) - (1 << 14), None),
-        (0, 1 << 30, "32-bit offset"),
-        (2, 1 << 31, "32-bit offset"),
-    ],
+    ("axis", "stride"), [(0, (1 << 30) - (1 << 14)), (0, 1 << 30), (1, 1 << 22), (2, 1 << 31)]
 )
-def test_tensors_that_would_wrap_go_to_ck_v2(emulated_gpu, name, axis, stride, reason):
+def test_no_offset_wraps(emulated_gpu, name, axis, stride):
     inputs = make_inputs(READS_K_IN_PLACE, "cpu")
     spread_out(inputs, name, axis, stride)
-    kernels = served(inputs.case, inputs=inputs)
-    assert all(kernel.startswith("ck_" if reason else "aiter_") for kernel in kernels)
-    for direction in ("forward", "backward") if reason else ():
-        assert reason in reasons(explain(inputs), "ck-v3", direction)
+    assert all(kernel.startswith("aiter_") for kernel in served(inputs.case, inputs=inputs))
 
 
-def test_rows_too_far_apart_go_to_aotriton(emulated_gpu):
+def test_ck_v2_refuses_rows_too_far_apart(emulated_gpu):
     inputs = make_inputs(READS_K_IN_PLACE.but(batch=1), "cpu")
     spread_out(inputs, "k", 1, 1 << 22)
-    explanation = explain(inputs)
-    assert "24-bit stride" in reasons(explanation, "ck-v3", "forward")
-    assert "32-bit offset" in reasons(explanation, "ck-v2", "forward")
-    assert explanation.forward == explanation.backward == "aotriton"
+    assert "32-bit offset" in reasons(explain(inputs), "ck-v2", "forward")
 
 
 def test_heads_that_overlap_the_next_rows_go_to_ck_v2(emulated_gpu):

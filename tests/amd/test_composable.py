@@ -36,7 +36,10 @@ DROPOUT = CAUSAL.but(dropout=0.1)
         CAUSAL.but(queries=1, keys=200),
         CAUSAL.but(keys=400),
         CAUSAL.but(head_dim=72, layout="sliced"),
+        CAUSAL.but(head_dim=96, layout="sliced", d_out_layout="sliced"),
+        CAUSAL.but(head_dim=112, layout="sliced"),
         CAUSAL.but(head_dim=8, head_dim_v=96),
+        CROSS_PACKED.but(head_dim=256, heads=2, kv_heads=1, gaps=True, layout="sliced"),
         *(CAUSAL.but(window=(left, 0), queries=300) for left in (0, 1, 140)),
         CAUSAL.but(window=(7, 0), keys=41, queries=300),
         BOTTOM_RIGHT.but(window=(20, 0), keys=500),
@@ -53,6 +56,22 @@ DROPOUT = CAUSAL.but(dropout=0.1)
 def test_both_passes(emulated_gpu, case):
     forward, backward = served(case, "ck-v2")
     assert forward.startswith("ck_fwd") and backward.startswith("ck_bwd")
+
+
+@pytest.mark.parametrize("emulated_gpu", ["gfx950"], indirect=True)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(each.but(head_dim=64) for each in SHARED_CASES),
+        CAUSAL.but(head_dim=40, layout="sliced", d_out_layout="sliced"),
+        CAUSAL.but(head_dim=64, head_dim_v=24, layout="sliced"),
+        *(CAUSAL.but(head_dim=64, window=(left, 0), queries=300) for left in (0, 140)),
+        PLAIN.but(head_dim=64, window=(30, 50), keys=41, queries=300),
+    ],
+    ids=repr,
+)
+def test_pipelines_with_transposing_loads(emulated_gpu, case):
+    assert served(case, "ck-v2") == ["ck_fwd_hd64_bf16_mask", "ck_bwd_hd64_bf16_mask"]
 
 
 @pytest.mark.parametrize(
@@ -105,6 +124,9 @@ def test_every_instance_that_was_built(emulated_gpu):
         case = case_for(facts)
         ran |= set(served(case, "ck-v2"))
         served(case, "ck-v2", with_low_scores(case))
+    for facts in (each for each in records if each.get("head_dim") == "192"):
+        case = case_for(facts).but(head_dim_v=128, gradients=())
+        ran |= set(served(case, "ck-v2", with_low_scores(case)))
     assert ran and ran == {path.stem for path in (IMAGES / emulated_gpu).glob("ck_*")}
 
 

@@ -22,7 +22,7 @@ using namespace amd::v3::flash;
 // Fields have changed their meaning between versions, so an unknown one must not compile.
 static_assert((attn_fwd_params::kVersion == 1 && attn_bwd_params::kVersion == 3) ||
                   (attn_fwd_params::kVersion == 3 && attn_bwd_params::kVersion == 6),
-              "this libaotriton's structs are not those of releases 0.11 to 0.13");
+              "this libaotriton's structs are not those of releases 0.11 to 0.14");
 
 intptr_t address(const void* data) { return reinterpret_cast<intptr_t>(data); }
 

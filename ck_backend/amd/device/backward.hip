@@ -3,16 +3,19 @@
 
 namespace te_rocm::amd {
 
-constexpr int kQueryTile = TE_HEAD_DIM <= 64 ? 32 : 16;
+constexpr int kQueryTile = TE_STREAMED_ROWS;
 using Tile = sequence<kQueryTile, TE_OWN_ROWS, TE_HEAD_DIM, kQueryTile, TE_HEAD_DIM, kQueryTile, 32,
                       TE_HEAD_DIM, TE_HEAD_DIM>;
 using Columns = sequence<1, 4, 1>;
 using Stacked = sequence<4, 1, 1>;
+// Four warps cannot share 96 channels in tiles of 16.
+using QueryGradientWarps = std::conditional_t<TE_HEAD_DIM == 96, sequence<2, 2, 1>, Columns>;
 using Deep = sequence<16, 16, 32>;
-using Shallow = sequence<16, 16, 16>;
+using Shallow = std::conditional_t<TE_TRANSPOSING_LOADS, Deep, sequence<16, 16, 16>>;
 // The products are S, dV, dP, dK and dQ.
-using Shape = ck_tile::TileFmhaBwdShape<Tile, Columns, Deep, Stacked, Shallow, Columns, Deep,
-                                        Stacked, Shallow, Columns, Deep, /*any length*/ 0>;
+using Shape =
+    ck_tile::TileFmhaBwdShape<Tile, Columns, Deep, Stacked, Shallow, Columns, Deep, Stacked,
+                              Shallow, QueryGradientWarps, Deep, /*any length*/ 0>;
 constexpr int kChannelMultiple = TE_EXACT ? 0 : 8;
 using Traits = ck_tile::TileFmhaBwdTraits<kChannelMultiple, kChannelMultiple, kBias,
                                           TE_BIAS_GRADIENT, /*blocks per CU*/ 1>;
@@ -20,7 +23,7 @@ using Dropout = ck_tile::BlockDropoutBwd<TE_DROPOUT, /*32 x 32 warps*/ !TE_DROPO
 using PipelineProblem = ck_tile::BlockFmhaBwdPipelineProblem<
     Element, Element, Element, Element, float, float, float, Element, uint8_t, Element, Element,
     Element, Element, Element, Element, Shape, /*group mode*/ false, /*split dQ*/ false, Mask,
-    Dropout, /*transposing loads*/ false, Traits>;
+    Dropout, TE_TRANSPOSING_LOADS, Traits>;
 using Kernel = ck_tile::FmhaBwdDQDKDVKernel<ck_tile::BlockFmhaBwdDQDKDVPipeline<PipelineProblem>,
                                             Epilogue<false>, Epilogue<false>, Epilogue<false>>;
 

@@ -6,8 +6,7 @@ namespace te_rocm::amd {
 
 using Warps = sequence<4, 1, 1>;
 using WarpTile = sequence<32, 32, 16>;
-constexpr int kKeyTile = TE_HEAD_DIM <= 64 ? 64 : 128;
-using Tile = sequence<TE_OWN_ROWS, kKeyTile, 32, TE_HEAD_DIM, 32, TE_HEAD_DIM>;
+using Tile = sequence<TE_OWN_ROWS, TE_STREAMED_ROWS, 32, TE_HEAD_DIM_V, 32, TE_HEAD_DIM>;
 using Shape = ck_tile::TileFmhaShape<Tile, Warps, WarpTile, Warps, WarpTile, /*row-major V*/ true>;
 using Traits = ck_tile::TileFmhaTraits</*pad queries*/ true, /*pad keys*/ true, !TE_EXACT,
                                        !TE_EXACT, /*softcap*/ false, kBias, /*bias gradient*/ false,
@@ -16,10 +15,14 @@ using PipelineProblem =
     ck_tile::BlockFmhaPipelineProblem<Element, Element, Element, float, float, Element, uint8_t,
                                       float, Element, float, Element, Shape, /*group mode*/ false,
                                       ck_tile::ComposedAttention<0, /*exp2*/ true>, Mask,
-                                      /*transposing loads*/ false, Traits>;
+                                      TE_TRANSPOSING_LOADS, Traits>;
 // The asynchronous pipeline always pads the head size.
-using Pipeline = std::conditional_t<TE_EXACT, ck_tile::BlockFmhaPipelineQRKSVS<PipelineProblem>,
-                                    ck_tile::BlockFmhaPipelineQRKSVSAsync<PipelineProblem>>;
+using OrdinaryPipeline =
+    std::conditional_t<TE_EXACT, ck_tile::BlockFmhaPipelineQRKSVS<PipelineProblem>,
+                       ck_tile::BlockFmhaPipelineQRKSVSAsync<PipelineProblem>>;
+using Pipeline = std::conditional_t<TE_TRANSPOSING_LOADS,
+                                    ck_tile::BlockFmhaPipelineQRKSVSAsyncTrload<PipelineProblem>,
+                                    OrdinaryPipeline>;
 
 // As attention.h defines it.
 __device__ int8_t residual_code(float exact, Element rounded) {

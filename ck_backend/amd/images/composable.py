@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -30,6 +29,8 @@ _OPTIONS = (
     "-DCK_TILE_FMHA_FWD_FAST_EXP2=1",
     "-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=3",  # To nearest even; the default truncates.
 )
+# On gfx950 one wave's matrix instruction can make another's packed one read a stale register.
+_WITHOUT_PACKED_FP32 = ("-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops")
 
 
 class CompilerError(Exception):
@@ -66,7 +67,10 @@ def _instance_options(instance: Instance, architecture: str) -> list[str]:
         "ISA_VERSION": _ISA_VERSIONS[architecture],
         "ELEMENT": f"{instance.dtype}_t",
         "HEAD_DIM": instance.head_dim,
+        "HEAD_DIM_V": instance.head_dim_v,
         "OWN_ROWS": instance.own_rows,
+        "STREAMED_ROWS": instance.streamed_rows,
+        "TRANSPOSING_LOADS": int(instance.has_transposing_loads(architecture)),
         "EXACT": int(instance.exact),
         "MASKED": int(instance.masked),
         "BIAS": _BIAS_NAMES.get(instance.bias, "ELEMENTWISE_BIAS"),
@@ -74,7 +78,10 @@ def _instance_options(instance: Instance, architecture: str) -> list[str]:
         "DROPOUT": int(instance.dropout),
     }
     definitions = [f"-DTE_{name}={value}" for name, value in macros.items()]
-    return [*_OPTIONS, f"--offload-arch={architecture}", *definitions]
+    if instance.has_transposing_loads(architecture):
+        definitions.append("-DNDEBUG")  # Their assertions would bring printf and a stack.
+    features = _WITHOUT_PACKED_FP32 if architecture == "gfx950" else ()
+    return [*_OPTIONS, f"--offload-arch={architecture}", *features, *definitions]
 
 
 def entry_of(instance: Instance, code: bytes) -> Entry:
@@ -82,6 +89,7 @@ def entry_of(instance: Instance, code: bytes) -> Entry:
         "symbol": f"ck_{instance.direction}",
         "dtype": instance.dtype,
         "head_dim": instance.head_dim,
+        "head_dim_v": instance.head_dim_v,
         "exact": int(instance.exact),
         "masked": int(instance.masked),
         "bias": instance.bias,
@@ -102,8 +110,8 @@ class Compiler:
         self._paths.append(f"-I{headers}")
         for library in ("ocml.bc", "ockl.bc"):
             self._paths += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", f"{hip}/lib/{library}"]
-        versions = self._run("--version").splitlines()[:1], importlib.metadata.version("triton")
-        self._key = f"{versions} {_digest(headers / 'ck_tile')}"
+        digests = map(_digest, (hip / "include", hip / "lib", headers / "ck_tile"))
+        self._key = " ".join([*self._run("--version").splitlines()[:1], *digests])
 
     def _run(self, *arguments: str | Path) -> str:
         command = [self._clang, *arguments]

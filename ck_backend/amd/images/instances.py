@@ -31,16 +31,32 @@ class Instance:
         return self.head_dim == 256 or self.bias in ("bias", "dbias")
 
     @property
+    def head_dim_v(self) -> int:
+        return 128 if self.direction == "fwd" and self.head_dim in (96, 192) else self.head_dim
+
+    @property
     def own_rows(self) -> int:
         return 64 if self.direction == "bwd" and self.head_dim == 256 else 128
+
+    @property
+    def streamed_rows(self) -> int:
+        """Composable Kernel's own choice, except at 192, where its 128 keys spill registers."""
+        if self.direction == "bwd":
+            return 32 if self.head_dim <= 96 else 16
+        return 64 if self.head_dim in (64, 192) else 128
+
+    def has_transposing_loads(self, architecture: str) -> bool:
+        """Whether it gets one of the pipelines that Composable Kernel has for gfx950 alone."""
+        is_plain = self.bias == "none" and not self.dropout
+        return architecture == "gfx950" and self.head_dim == 64 and is_plain
 
 
 def _passes(dtype: str, head_dim: int, masked: bool, bias: str, dropout: bool) -> list[Instance]:
     forward_bias = "bias" if bias == "dbias" else bias
-    return [
-        Instance("fwd", dtype, head_dim, masked, forward_bias, dropout),
-        Instance("bwd", dtype, head_dim, masked, bias, dropout),
-    ]
+    forward = Instance("fwd", dtype, head_dim, masked, forward_bias, dropout)
+    if head_dim == 192:  # It has no backward of that size, and AITER does.
+        return [forward]
+    return [forward, Instance("bwd", dtype, head_dim, masked, bias, dropout)]
 
 
 def _every_kind() -> list[Kind]:
@@ -65,9 +81,14 @@ _TEST: list[Kind] = [
     ("bf16", 128, True, "none", True),
     ("bf16", 64, True, "dbias", False),
     ("bf16", 64, True, "alibi", False),
+    ("bf16", 64, True, "none", False),
+    ("bf16", 96, True, "none", False),
+    ("bf16", 192, True, "none", False),
+    ("bf16", 256, True, "none", False),
 ]
 _DEFAULT = [kind for kind in _every_kind() if kind[1] <= 128]
-LISTS = {"none": [], "test": _TEST, "default": _DEFAULT, "wide": _every_kind()}
+_DEFAULT += itertools.product(("bf16", "fp16"), (96, 192, 256), [True], ["none"], [False])
+LISTS = {"none": [], "test": _TEST, "default": _DEFAULT, "wide": _DEFAULT + _every_kind()}
 
 
 def instances(name: str) -> list[Instance]:

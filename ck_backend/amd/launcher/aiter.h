@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amd/fixups.h"
+#include "slices.h"
 #include "vendor_backend.h"
 
 namespace te_rocm::amd::aiter {

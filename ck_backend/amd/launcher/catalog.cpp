@@ -14,6 +14,7 @@ Instance parse_instance(const IndexRecord& record) {
   const Instance instance{.dtype = record.text("dtype"),
                           .bias = record.text("bias"),
                           .head_dim = record.number("head_dim"),
+                          .head_dim_v = record.number("head_dim_v"),
                           .own_rows = record.number("own_rows"),
                           .backward = record.text("symbol") == "ck_bwd",
                           .exact = record.number<bool>("exact"),

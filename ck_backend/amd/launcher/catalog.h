@@ -12,7 +12,7 @@ namespace te_rocm::amd {
 // What an instance of Composable Kernel was compiled for; images/instances.py explains the fields.
 struct Instance {
   std::string dtype, bias;
-  int64_t head_dim = 0, own_rows = 0;
+  int64_t head_dim = 0, head_dim_v = 0, own_rows = 0;
   bool backward = false, exact = false, masked = false, dropout = false;
 };
 

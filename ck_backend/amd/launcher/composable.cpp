@@ -35,12 +35,13 @@ const Image& find_instance(const Call& call, const Catalog& catalog) {
                                 : has_dense_bias(problem)         ? "bias"
                                 : problem.bias_type == NVTE_ALIBI ? "alibi"
                                                                   : "none";
-  const auto [smaller, larger] = std::minmax(problem.head_dim_qk, problem.head_dim_v);
+  const int64_t smaller = std::min(problem.head_dim_qk, problem.head_dim_v);
   for (const Image* image : catalog.instances()) {
     const Instance& each = image->instance;
     if (each.backward == backward && each.dropout == dropout && each.masked >= masked &&
-        larger <= each.head_dim && (!each.exact || smaller == each.head_dim) &&
-        each.dtype == dtype_name(problem.dtype) && each.bias == bias) {
+        problem.head_dim_qk <= each.head_dim && problem.head_dim_v <= each.head_dim_v &&
+        (!each.exact || smaller == each.head_dim) && each.dtype == dtype_name(problem.dtype) &&
+        each.bias == bias) {
       return *image;
     }
   }

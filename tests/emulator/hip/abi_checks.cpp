@@ -20,6 +20,8 @@ SAME_MEMBER(PointerAttributes, type, hipPointerAttribute_t, type);
 SAME_MEMBER(PointerAttributes, device, hipPointerAttribute_t, device);
 
 static_assert(hipSuccess == 0);
+static_assert(kChipIdAttributes[0] == hipDeviceAttributePciChipId ||
+              kChipIdAttributes[1] == hipDeviceAttributePciChipId);
 static_assert(kMemoryTypeDevice == hipMemoryTypeDevice);
 static_assert(kMemoryTypeManaged == hipMemoryTypeManaged);
 
@@ -53,6 +55,7 @@ static_assert(calls_as(&Driver::error_string, hipGetErrorString));
 static_assert(calls_as(&Driver::take_last_error, hipGetLastError));
 static_assert(calls_as(&Driver::device_count, hipGetDeviceCount));
 static_assert(calls_as(&Driver::properties, hipGetDevicePropertiesR0600));
+static_assert(calls_as(&Driver::attribute, hipDeviceGetAttribute));
 static_assert(calls_as(&Driver::get_device, hipGetDevice));
 static_assert(calls_as(&Driver::set_device, hipSetDevice));
 static_assert(calls_as(&Driver::describe, hipPointerGetAttributes));

@@ -20,16 +20,25 @@ constexpr Architecture kGfx90a{"gfx90a", 0x3f, 64 << 10, true};
 constexpr Architecture kGfx942{"gfx942", 0x4c, 64 << 10, false};
 constexpr Architecture kGfx950{"gfx950", 0x4f, 160 << 10, false};
 
+// ROCm 7.1 put the most registers of a thread in the place of the chip's id. ROCm 6 has neither.
+constexpr int kChipAttributeOf70 = 10019, kChipAttributeOf71 = 10020, kNoChipAttribute = -1;
+
 struct Model {
   std::string_view name;
   const Architecture& architecture;
   int chip, compute_units;
+  int chip_attribute = hipDeviceAttributePciChipId;
 };
 
-constexpr Model kModels[] = {{"gfx942", kGfx942, 0x74a1, 304},
-                             {"gfx942-mi308", kGfx942, 0x74a2, 80},
-                             {"gfx950", kGfx950, 0x75a0, 256},
-                             {"gfx90a", kGfx90a, 0x740f, 104}};
+constexpr Model kModels[] = {
+    {"gfx942", kGfx942, 0x74a1, 304},
+    {"gfx942-mi308", kGfx942, 0x74a2, 80},
+    {"gfx950", kGfx950, 0x75a0, 256},
+    {"gfx90a", kGfx90a, 0x740f, 104},
+    {"gfx942-mi308-partition-rocm7.0", kGfx942, 0x74a8, 20, kChipAttributeOf70},
+    {"gfx942-mi308-partition-rocm7.1", kGfx942, 0x74b6, 40, kChipAttributeOf71},
+    {"gfx942-mi308-rocm6", kGfx942, 0x74a2, 80, kNoChipAttribute},
+    {"gfx942-masked-to-80-units", kGfx942, 0x74a1, 80, kChipAttributeOf71}};
 
 // One of each model, or only the one that EMULATED_GPU names.
 std::vector<const Model*> present_models() {
@@ -148,8 +157,11 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
 
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device) {
   return guarded(hipErrorInvalidValue, [&] {
-    if (attribute == hipDeviceAttributePciChipId) {
+    const int number = attribute, chip_attribute = model_of(device).chip_attribute;
+    if (number == chip_attribute) {
       *value = model_of(device).chip;
+    } else if (number == kChipAttributeOf70 && chip_attribute == kChipAttributeOf71) {
+      *value = 512;
     } else if (attribute == hipDeviceAttributeMultiprocessorCount) {
       *value = model_of(device).compute_units;
     } else {
