@@ -23,7 +23,7 @@ CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
 	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS \
-	AOTRITON_PATH NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES
+	AOTRITON_PATH NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES NVTE_ROCM_ARCH PYTORCH_ROCM_ARCH
 BUILD_INPUTS = $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
 LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
 

@@ -12,7 +12,9 @@ from pathlib import Path
 
 PYPROJECT = Path(__file__).resolve().parent.parent / "pyproject.toml"
 DEFAULT_TORCH = "torch==2.13.0"
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = (2, 9)
+# Not in the `test` extra, with which pip would write over the Triton of a ROCm PyTorch.
+TESTS_TRITON = "triton==3.6.0"
 
 
 def pip_install(directory: Path, requirements: list[str], options: Sequence[str] = ()) -> None:
@@ -68,6 +70,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.extra:
         install_extra(arguments.directory, arguments.extra)
+        if arguments.extra == "test":
+            pip_install(arguments.directory, [TESTS_TRITON])
     else:
         create(arguments.directory)
 

@@ -15,7 +15,8 @@ def names_in_code():
     files = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*")]
     sources = [path for path in files if path.suffix in (".py", ".cpp", ".h")]
     sources.remove(ROOT / "transformer_engine_rocm/_commands/flags.py")
-    text = "".join(path.read_text() for path in [*sources, ROOT / "setup.py"])
+    sources += [ROOT / "setup.py", ROOT / "build_tools/gpu_archs.cmake"]
+    text = "".join(path.read_text() for path in sources)
     enumerators = re.findall(
         NAME, (ROOT / "common/include/transformer_engine/fused_attn.h").read_text()
     )

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.skipif(shutil.which("cmake") is None, reason="needs CMa
 @pytest.fixture
 def resolve(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name in ("NVTE_ROCM_ARCH", "PYTORCH_ROCM_ARCH"):
+        monkeypatch.delenv(name, raising=False)
 
     def resolve(requested, nvidia=(), amd=()):
         tool = tmp_path / "nvidia-smi"
@@ -50,6 +52,23 @@ def resolve(tmp_path, monkeypatch):
 def test_architecture_list(resolve, requested, present, expected):
     result = resolve(requested, **present)
     assert (result.returncode, result.stdout.strip(), result.stderr) == (0, expected, "")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "requested", "amd", "expected"),
+    [
+        ("NVTE_ROCM_ARCH", "gfx942,gfx950", "native", [], "gfx942;gfx950"),
+        ("NVTE_ROCM_ARCH", "gfx950", "native", [90402], "gfx942;gfx950"),
+        ("NVTE_ROCM_ARCH", "gfx950", "none", [], ""),
+        ("PYTORCH_ROCM_ARCH", "gfx908;gfx90a:xnack-;gfx942\r", "native", [], "gfx90a;gfx942"),
+        ("PYTORCH_ROCM_ARCH", "gfx90a;gfx942", "native", [90500], "gfx950"),
+    ],
+)
+def test_variables_of_rocm_images(resolve, monkeypatch, variable, value, requested, amd, expected):
+    monkeypatch.setenv(variable, value)
+    result = resolve(requested, amd=amd)
+    assert (result.returncode, result.stdout.strip()) == (0, expected)
+    assert ("gfx908" in result.stderr) == ("gfx908" in value)
 
 
 def test_unsupported_gpu_that_is_only_present_warns(resolve):

@@ -118,7 +118,7 @@ def describe(
         sequences, batch = given_lengths(
             cu_seqlens, q, mask_type, batch, packed_q, packed_kv, may_share
         )
-        if mask_type.padding and isinstance(attention_mask, tuple | list):
+        if mask_type.padding and isinstance(attention_mask, (tuple, list)):
             attention_mask = hidden_by_either(attention_mask, q)
 
     max_seqlen_q = longest_length("q", max_seqlen_q, bias, attention_mask) if packed_q else None

@@ -47,7 +47,7 @@ def resolve_window(mask_type: MaskType, window_size: Sequence[int] | None) -> tu
     default = (-1, 0) if mask_type.causal else (-1, -1)
     if window_size is None:
         return default
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; expected a (left, right) pair")
     left = check_integer("window_size[0]", window_size[0], -1)
     right = check_integer("window_size[1]", window_size[1], -1)

@@ -44,7 +44,7 @@ def padding_masks(
             )
         mask = _padding_mask(masks, q, batch, rows_q)
         return Sequences(mask, mask)
-    if not isinstance(masks, tuple | list) or len(masks) != 2:
+    if not isinstance(masks, (tuple, list)) or len(masks) != 2:
         raise TypeError(f"attention_mask is {masks!r}; expected a tensor or a pair of tensors")
     return Sequences(
         _padding_mask(masks[0], q, batch, rows_q), _padding_mask(masks[1], q, batch, rows_kv)

@@ -18,7 +18,7 @@ def check_option(name: str, value: str, options: Collection[str]) -> str:
 
 
 def check_integer(name: str, value: Any, minimum: int) -> int:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, (int, torch.SymInt)):
         try:
             value = operator.index(value)
         except TypeError:

@@ -113,7 +113,9 @@ def example_of(size: Any, unknown: int) -> int:
     node = size.node
     if node.hint is not None:
         return int(node.hint)
-    known = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    shapes = node.shape_env
+    has_new_name = hasattr(shapes, "backed_var_to_val")
+    known = node.expr.xreplace(shapes.backed_var_to_val if has_new_name else shapes.var_to_val)
     return int(known.subs(dict.fromkeys(known.free_symbols, unknown)))
 
 

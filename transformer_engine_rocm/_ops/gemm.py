@@ -11,6 +11,8 @@ from torch import Tensor
 from .._base.internals import disable_dynamo
 
 _GROUPED_ALIGNMENT = 8  # Elements in the 16 bytes to which the grouped product aligns its rows
+# In PyTorch 2.9 it keeps a parameter's cast from under no_grad for later calls, and in 2.13 not.
+_AUTOCAST_MAY_LOSE_GRADIENTS = torch.__version__ < "2.13"
 
 
 class MainGrad(NamedTuple):
@@ -45,6 +47,8 @@ def linear(
 ) -> Tensor:
     """x weight.T + bias."""
     if main_grad is None and transfers is None:
+        if _AUTOCAST_MAY_LOSE_GRADIENTS and not torch.is_grad_enabled():
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
         return F.linear(x, weight, bias)
     dtype = activation_dtype(x)
     operands = x.to(dtype), weight, None if bias is None else bias.to(dtype)

@@ -155,7 +155,7 @@ def _describe(
 def _window(window_size: Sequence[int] | Tensor) -> tuple[int, int]:
     if isinstance(window_size, Tensor):
         window_size = window_size.tolist()
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; expected a (left, right) pair")
     left = check_integer("window_size[0]", window_size[0], -1)
     right = check_integer("window_size[1]", window_size[1], -1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import register_flash_attention_impl
+from torch.nn import attention
 
 from .. import _attention
 from .._attention import Problem
@@ -92,4 +92,5 @@ def _describe(
 
 
 def register() -> None:
-    register_flash_attention_impl("transformer_engine_rocm", register_fn=_Override)
+    if hasattr(attention, "register_flash_attention_impl"):  # PyTorch 2.9 has none.
+        attention.register_flash_attention_impl("transformer_engine_rocm", register_fn=_Override)

@@ -28,7 +28,7 @@ def read_by_upstream(
     """The mask and the lengths, without those that Transformer Engine would ignore."""
     mask_type, is_packed = parse_mask_type(attn_mask_type), qkv_format == "thd"
     reads_mask = mask_type.name == "arbitrary" or (mask_type.padding and not is_packed)
-    if not reads_mask and isinstance(mask, Tensor | tuple | list):
+    if not reads_mask and isinstance(mask, (Tensor, tuple, list)):
         mask = None
     return mask, cu_seqlens if mask_type.padding or is_packed else (None, None, None, None)
 

@@ -462,7 +462,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         offsets_kv: _Offsets,
         inference_params: object,
     ) -> _Rotations:
-        pair = angles if isinstance(angles, tuple | list) else (angles, angles)
+        pair = angles if isinstance(angles, (tuple, list)) else (angles, angles)
         if len(pair) != 2:
             raise ValueError(f"rotary_pos_emb has {len(pair)} entries; expected a tensor or a pair")
 

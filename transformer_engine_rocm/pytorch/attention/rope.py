@@ -144,7 +144,7 @@ class RotatingModule(torch.nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._forward_pre_hooks and (angles := kwargs.get("rotary_pos_emb")) is not None:
-            is_pair = isinstance(angles, tuple | list)
+            is_pair = isinstance(angles, (tuple, list))
             kwargs["rotary_pos_emb"] = [*map(unrounded, angles)] if is_pair else unrounded(angles)
         return super().__call__(*args, **kwargs)
 

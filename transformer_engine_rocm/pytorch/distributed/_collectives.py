@@ -10,8 +10,11 @@ Group: TypeAlias = dist.ProcessGroup
 
 
 def _for_transport(tensor: Tensor, group: Group) -> Tensor:
-    """Contiguous, and on the host if the group would give a GPU tensor to gloo."""
-    if tensor.is_cuda and "cuda:gloo" in dist.get_backend_config(group):
+    """Contiguous, and on a device from which the group can send it."""
+    backends = dist.get_backend_config(group)
+    if "cpu:" not in backends and tensor.is_cpu:
+        tensor = tensor.cuda()
+    elif "cpu:" in backends and "cuda:gloo" in backends:
         tensor = tensor.cpu()
     return tensor.contiguous()
 
@@ -24,9 +27,8 @@ def all_reduce(tensor: Tensor, group: Group, *, maximum: bool = False) -> Tensor
 
 
 def broadcast(tensor: Tensor, group: Group) -> Tensor:
-    """The first rank's tensor, on whichever device the group can send it from."""
-    on_host = "cpu:" in dist.get_backend_config(group)
-    result = _for_transport(tensor.clone() if tensor.is_cuda or on_host else tensor.cuda(), group)
+    """The first rank's tensor."""
+    result = _for_transport(tensor.clone(), group)
     dist.broadcast(result, group=group, group_src=0)
     return result.to(tensor.device)
 
