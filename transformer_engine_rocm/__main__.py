@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ._commands import bench, build_aotriton, check, explain, info, run, tune
+from ._commands import bench, build_aotriton, check, explain, info, report, run, tune
 from ._commands.options import Parser, printable
 
 # Each has `add_arguments(parser)` and `run(arguments) -> exit status`; its docstring is its help.
@@ -15,6 +15,7 @@ _COMMANDS = {
     "bench": bench,
     "tune": tune,
     "check": check,
+    "report": report,
     "run": run,
     "build-aotriton": build_aotriton,
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from .machine import device_name, versions
 from .trial import Call, Results, Trial
 
 _NO_BACKEND = "No attention backend can run this call"
+_EVERY_CALL = "every call"
 _TRIALS = (
     Trial("causal, 640 tokens, GQA", queries=(640,), heads=8, kv_heads=2),
     Trial("no mask, sharp, cross", causal=False, keys=(301, 301), sharpness=4.0),
@@ -123,26 +125,35 @@ class _Judge:
         return _Outcome(verdict, f"{shares[worst]:.2f} {worst}", kernels)
 
 
+def judges_for(device: torch.device) -> dict[str, _Judge]:
+    return {trial.name: _Judge(trial, device) for trial in _TRIALS}
+
+
+def outcomes(judges: dict[str, _Judge], backend: str) -> Iterator[tuple[str, _Outcome]]:
+    """Each call that ran, as it ends, and then the refusals: as one, if there is nothing else."""
+    refusals = {}
+    for name, judge in judges.items():
+        outcome = judge.outcome(backend)
+        if outcome.verdict == "refused":
+            refusals[name] = outcome
+        else:
+            yield name, outcome
+    if len(refusals) == len(judges):
+        refusals = {_EVERY_CALL: refusals[_TRIALS[0].name]}
+    yield from refusals.items()
+
+
 def run(arguments: argparse.Namespace) -> int:
     row = "{:<10}{:<25}{:<9}{:<13}{}".format
     print(*_describe_machine(arguments.device), "", sep="\n")
     print(row("backend", "call", "verdict", "error/bound", "kernels or reason"))
-    judges = {trial.name: _Judge(trial, arguments.device) for trial in _TRIALS}
+    judges = judges_for(arguments.device)
     verdicts = []
     for backend in arguments.backend or options.BACKENDS:
-        refusals = {}
-        for name, judge in judges.items():
-            outcome = judge.outcome(backend)
-            verdicts.append(outcome.verdict)
-            if outcome.verdict == "refused":
-                refusals[name] = outcome
-            else:
-                # A kernel that takes the process down leaves the rows before it on the screen.
-                print(row(backend, name, *outcome), flush=True)
-        if len(refusals) == len(judges):
-            refusals = {"every call": refusals[_TRIALS[0].name]}
-        for name, outcome in refusals.items():
-            print(row(backend, name, *outcome))
+        for name, outcome in outcomes(judges, backend):
+            verdicts += [outcome.verdict] * (len(judges) if name == _EVERY_CALL else 1)
+            # A kernel that takes the process down leaves the rows before it on the screen.
+            print(row(backend, name, *outcome), flush=True)
     passed, failed = verdicts.count("ok"), verdicts.count("FAILED")
     print(f"\n{passed} ok, {failed} failed, {verdicts.count('refused')} refused")
     return 0 if passed and not failed else 1

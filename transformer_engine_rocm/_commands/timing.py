@@ -3,11 +3,12 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import pytorch as te
 from .options import determinism, flag_set
@@ -26,6 +27,13 @@ class Timing(NamedTuple):
     kernel: str = ""
     reasons: tuple[str, ...] = ()
     chosen: bool = False  # By the selector, if left to itself.
+
+
+def pass_of(forward: Callable[[], Tensor], direction: str, leaves: Sequence[Tensor]) -> _Run:
+    if direction == "forward":
+        return torch.no_grad()(forward)
+    out = forward()
+    return partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True)
 
 
 class Contest:
@@ -58,26 +66,23 @@ class Contest:
         """The pass as a function, which has run once, and its kernel."""
         inputs = self._inputs
         module = inputs.module(self.entrants[backend])
-        run: _Run = partial(module, *inputs.qkv, **inputs.options)
-        if self._direction == "forward":
-            run = torch.no_grad()(run)
-        else:
-            out: Any = run()
-            leaves, d_out = [*inputs.leaves, *module.parameters()], torch.randn_like(out)
-            run = partial(torch.autograd.grad, out, leaves, d_out, retain_graph=True)
+        forward = partial(module, *inputs.qkv, **inputs.options)
+        run = pass_of(forward, self._direction, [*inputs.leaves, *module.parameters()])
         with te.record_attention() as calls:
             run()
         if calls[-1].backend != backend:
             raise RuntimeError(f"the {self._direction} of {backend} ran on {calls[-1].backend}")
         return run, calls[-1].kernel
 
-    def time(self, seconds: float) -> list[Timing]:
+    def time(self, seconds: float, rivals: Mapping[str, _Run] | None = None) -> list[Timing]:
         """Backends take turns for about that long, so that a drifting clock hits all alike."""
-        if not self.entrants:
+        if not (self.entrants or rivals):
             return []
         device = self._inputs.device
         with flag_set("NVTE_BACKEND_TABLE", "0"), determinism(self._inputs.workload.deterministic):
-            runs, kernels = zip(*map(self._prepare, self.entrants), strict=True)
+            field = {backend: self._prepare(backend) for backend in self.entrants}
+            field |= {name: (run, "") for name, run in (rivals or {}).items()}
+            runs, kernels = zip(*field.values(), strict=True)
             if device.type == "cpu":
                 rounds = _rounds_on_cpu(runs, seconds)
             else:
@@ -86,7 +91,7 @@ class Contest:
         medians = map(statistics.median, zip(*rounds, strict=True))
         return [
             Timing(self._direction, backend, 1e6 * median, kernel)
-            for backend, median, kernel in zip(self.entrants, medians, kernels, strict=True)
+            for backend, median, kernel in zip(field, medians, kernels, strict=True)
         ]
 
 

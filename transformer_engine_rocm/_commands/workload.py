@@ -34,6 +34,7 @@ class Workload:
     layout: str = "bshd"
     non_causal: bool = False
     window: int | None = None
+    padding_mask: bool = False
     arbitrary_mask: bool = False
     bias: str | None = None
     softcap: float = 0.0
@@ -115,6 +116,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("layout", "order of the axes", choices=("bshd", "sbhd"))
     add("non_causal", "let queries see later keys; otherwise causal from the bottom right")
     add("window", "how far from the diagonal a query sees", type=whole_number(0), metavar="N")
+    add("padding_mask", "hide up to half of each sequence, at its end")
     add("arbitrary_mask", "add a boolean mask of query-key pairs")
     add(
         "bias",
@@ -135,6 +137,9 @@ def described_in(arguments: argparse.Namespace) -> Workload | None:
     for name in ("batch", "seq_len", "kv_len", "layout"):
         if "packed" in given and name in given:
             raise ValueError(f"--packed cannot go with {_option(name)}")
+    for name in ("packed", "kv_len", "arbitrary_mask"):
+        if "padding_mask" in given and name in given:
+            raise ValueError(f"--padding-mask cannot go with {_option(name)}")
     workload = Workload(**given)
     if sum(workload.packed or ()) >= 2**31:
         raise ValueError(f"--packed has {sum(given['packed'])} tokens; expected fewer than 2^31")
@@ -175,6 +180,8 @@ class Inputs:
             cu_seqlens = torch.tensor(ends, dtype=torch.int32, device=device)
             self.options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_kv": cu_seqlens}
             self.options |= {"max_seqlen_q": queries, "max_seqlen_kv": keys}
+        if w.padding_mask:
+            self.options["attention_mask"] = self._padding_mask()
         if w.arbitrary_mask:
             make = torch.empty if filled else zeros_without_memory
             mask = make((1, 1, queries, keys), dtype=torch.bool, device=device)
@@ -188,6 +195,13 @@ class Inputs:
             self.leaves += [bias] * (w.bias == "learnable")
         for leaf in self.leaves:
             leaf.requires_grad_()
+
+    def _padding_mask(self) -> Tensor:
+        batch, rows = self.workload.batch, self.workload.seq_len
+        if not self._filled:
+            return zeros_without_memory((batch, 1, 1, rows), dtype=torch.bool, device=self.device)
+        lengths = torch.linspace(rows, rows / 2, batch, device=self.device)
+        return torch.arange(rows, device=self.device) >= lengths.view(-1, 1, 1, 1)
 
     def _token_axes(self, length: int) -> tuple[int, ...]:
         w = self.workload
@@ -203,7 +217,10 @@ class Inputs:
         w = self.workload
         queries, keys = w.extents
         causal = "causal" if queries == keys else "causal_bottom_right"
-        mask_type = [*["padding"] * bool(w.packed), *[causal] * (not w.non_causal)]
+        mask_type = [
+            *["padding"] * bool(w.packed or w.padding_mask),
+            *[causal] * (not w.non_causal),
+        ]
         return te.DotProductAttention(
             w.heads,
             (w.head_dim, w.v_head_dim or w.head_dim),
