@@ -222,7 +222,7 @@ def train(device, steps, options, recipes):
     wanted = losses({})
     assert wanted[-1] < 0.6 * wanted[0], wanted
     for recipe in recipes:
-        assert losses(recipe) == pytest.approx(wanted, abs=0.05 * wanted[0])
+        assert losses(recipe) == pytest.approx(wanted, abs=0.03 * wanted[0])
 
 
 def test_fp8_follows_bf16(under_run):
