@@ -49,6 +49,11 @@ def test_hidden_shown_and_partial_tiles(gpu_target, name):
     check(CASES[name], gpu_target, with_tiles(CASES[name], gpu_target.device))
 
 
+@pytest.mark.parametrize("blocks", [(128, 128), (48, 200)], ids=str)
+def test_a_block_mask(gpu_target, blocks):
+    check(MASKED.but(heads=1, mask_blocks=blocks, as_block_mask=True), gpu_target)
+
+
 def test_hidden_tiles_are_never_read(gpu_target):
     """Even a weight of zero would spread the NaN of the second document."""
     inputs = make_inputs(MASKED.but(heads=1, queries=3 * TILE), gpu_target.device)

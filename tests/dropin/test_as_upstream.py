@@ -43,6 +43,11 @@ def test_a_mask_of_transformers_raises_or_under_run_is_ignored(name, request):
     assert torch.equal(layer(x, mask), layer(x))
 
 
+def test_explain_reads_no_value_of_the_mask():
+    x = torch.randn(12, 2, 1, 8)
+    assert te.DotProductAttention(1, 8).explain(x, x, x, EARLIER).forward == "ck-v2"
+
+
 def test_a_compiled_call_refuses_an_inverted_mask_too():
     attend = torch.compile(te.DotProductAttention(1, 8), backend="aot_eager", fullgraph=True)
     x = torch.randn(12, 2, 1, 8)

@@ -225,7 +225,7 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 attention_mask, cu_seqlens = read_by_upstream(
                     mask_type, qkv_format, attention_mask, cu_seqlens
                 )
-            elif attention_mask is not None:
+            elif attention_mask is not None and not _only_explain:  # That reads no values.
                 refuse_foreign_mask(mask_type, qkv_format, attention_mask, query_layer)
             describe: Callable[..., Problem] = _attention.describe
             if inference_params is not None:
