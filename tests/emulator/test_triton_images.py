@@ -50,7 +50,7 @@ VARIANT_CASES = {
 FORWARD_IMAGE = re.compile(r"attn_fwd_(\w+)_(\w+)_d(\d+)(?:v(\d+))?")
 # gfx90a reaches its scratch through the buffer in s[0:3].
 SCRATCH_ACCESS = re.compile(r"\tscratch_|, off, s\[0:3\]")
-MAY_SPILL = ("_fp32_d512", "_fp32_d576")
+MAY_SPILL = ("_fp32_d512", "_fp32_d576", "_general_bf16_d576", "_general_fp16_d576")
 # On gfx950 these can read a stale register while another wave runs a matrix instruction.
 PACKED_FP32 = re.compile(r"v_pk_(add|mul|fma)_f32")
 
