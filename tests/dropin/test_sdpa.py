@@ -76,6 +76,8 @@ def test_compiled_code_runs_on_it():
     compiled = torch.compile(
         lambda *each: F.scaled_dot_product_attention(*each), backend="aot_eager", fullgraph=True
     )
+    results(tensors, torch.float32, function=compiled)  # A trace remembers whose kernel it met.
+    torch.compiler.reset()
     with activated() as calls:
         ours = results(tensors, torch.float32, function=compiled)
     assert_ran(calls, None)

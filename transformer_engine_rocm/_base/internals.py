@@ -79,6 +79,11 @@ def exists_only_in_dispatcher(cotangent: Tensor | None) -> bool:
     return cotangent is not None and (is_mapped(cotangent) or cotangent._is_zerotensor())
 
 
+def forget_dispatch(operator: Any) -> None:
+    """A tracer remembers which kernel each key led to, even after another is registered."""
+    operator._dispatch_cache.clear()
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

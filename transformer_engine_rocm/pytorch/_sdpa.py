@@ -13,9 +13,11 @@ from torch.nn import attention
 
 from .. import _attention
 from .._attention import Problem
+from .._base.internals import forget_dispatch
 from .._base.tracing import is_transformed
 
 _NAME = "scaled_dot_product_attention"
+_OPERATOR = getattr(torch.ops.aten, _NAME).default
 
 
 class _Thread(threading.local):
@@ -30,9 +32,11 @@ class _Override:
         self._library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
         for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
             self._library.impl(_NAME, _attend, key)  # type: ignore[no-untyped-call]
+        forget_dispatch(_OPERATOR)
 
     def remove(self) -> None:
         self._library = None
+        forget_dispatch(_OPERATOR)
 
 
 def _attend(*arguments: Any, **options: Any) -> Any:
@@ -41,7 +45,7 @@ def _attend(*arguments: Any, **options: Any) -> Any:
     # Under torch.func this runs below the level at which our derivatives could be applied.
     problem = _describe(*arguments, **options) if is_wanted and not is_transformed() else None
     if problem is None:
-        return getattr(torch.ops.aten, _NAME).default.decompose(*arguments, **options)
+        return _OPERATOR.decompose(*arguments, **options)
     _thread.is_attending = True
     try:
         out = _attention.attend(problem)[0]
