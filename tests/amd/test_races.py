@@ -89,12 +89,18 @@ def test_every_image_is_right_in_any_order(monkeypatch, gpu, dtype):
     assert ran == {path.stem for path in shipped if not re.search("rtne|rtz|mi308", path.stem)}
 
 
-@pytest.mark.parametrize("mask_type", ["no_mask", "causal_bottom_right"])
-@pytest.mark.parametrize("case", [RAGGED, PACKED], ids=["dense", "packed"])
-def test_mi308s_forwards_are_right_in_any_order(case, mask_type):
-    if case is PACKED:
-        mask_type = "padding" if mask_type == "no_mask" else f"padding_{mask_type}"
-    passes = Passes(case.but(mask_type=mask_type, gradients=()), "gfx942-mi308")
+@pytest.mark.parametrize(
+    "case",
+    [
+        RAGGED,
+        RAGGED.but(mask_type="causal_bottom_right"),
+        PACKED.but(mask_type="padding"),
+        PACKED.but(mask_type="padding_causal", lengths_kv=None, keys=None),
+    ],
+    ids=["dense", "dense causal", "packed", "packed causal"],
+)
+def test_mi308s_forwards_are_right_in_any_order(case):
+    passes = Passes(case.but(gradients=()), "gfx942-mi308")
     (kernel,) = (name for name in passes.kernels() if name.endswith("_mi308"))
     passes.assert_sound(kernel, "forward")
 

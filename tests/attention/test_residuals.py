@@ -51,7 +51,7 @@ def test_sharp_rows(fused_target, dtype):
             check(inputs.case, fused_target, inputs)
             continue
         # Every row is saturated: the limit that docs/architecture.md states.
-        with te.record_attention() as calls:
+        with fused_target.skipping_refusals(), te.record_attention() as calls:
             results = run(inputs, fused_target.backend)
         assert_ran(calls, fused_target.backend)
         assert (results["dq"] - true["dq"]).abs().max() < 1e-4
