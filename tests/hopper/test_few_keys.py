@@ -12,7 +12,7 @@ PACKED = {"format": "thd", "mask_type": "padding", "gaps": True, "batch": 3}
     [
         CROSS.but(softmax_type="learnable", lse=True),
         CROSS.but(head_dim=80, queries=1200, gradients=("q", "v")),
-        CROSS.but(head_dim=128, queries=1500, keys=200, mask_type="padding"),
+        CROSS.but(head_dim=128, queries=2100, keys=400, mask_type="padding"),
         CROSS.but(**PACKED, heads=4, lengths_q=(2500, 0, 100), lengths_kv=(77, 5, 20)),
     ],
     ids=repr,

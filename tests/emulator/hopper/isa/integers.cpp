@@ -97,6 +97,11 @@ void add_integers(OpcodeTable& table) {
   table.add("brev.b32", lanewise([](u32 a) { return reverse_bits(a); }));
   table.add("bfind.u32", lanewise([](u32 a) { return 31 - std::countl_zero(a); }));
   table.add("bfind.shiftamt.u32", lanewise([](u32 a) { return first_one_from_top(a); }));
+  table.add("vabsdiff4.u32.u32.u32.add", lanewise([](u32 a, u32 b, u32 sum) {
+              for (int at = 0; at < 32; at += 8)
+                sum += std::abs(uint8_t(a >> at) - uint8_t(b >> at));
+              return sum;
+            }));
   table.add("shf.l.wrap.b32",
             lanewise([](u32 a, u32 b, u32 n) { return join(a, b) << n % 32 >> 32; }));
   table.add("shf.r.wrap.b32", lanewise([](u32 a, u32 b, u32 n) { return join(a, b) >> n % 32; }));
