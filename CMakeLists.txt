@@ -11,6 +11,7 @@ set(NVTE_GPU_ARCHS native CACHE STRING "GPU architectures to compile images for,
 set(NVTE_SANITIZE "" CACHE STRING "address builds with AddressSanitizer and UBSan")
 
 include(build_tools/gpu_archs.cmake)
+include(build_tools/images.cmake)
 if(NVTE_SANITIZE AND NOT NVTE_SANITIZE STREQUAL address)
   message(FATAL_ERROR "NVTE_SANITIZE is '${NVTE_SANITIZE}'; expected address, or nothing")
 endif()
