@@ -25,9 +25,6 @@ def ours(c: Call, x: Tensors, backend: str | None) -> Attend:
     hidden = None if x.visible is None else ~x.visible
 
     def attend() -> Tensor:
-        if c.rule and hidden is not None:
-            # As if it had been rewritten, so that every step pays for classifying its tiles.
-            torch.autograd.graph.increment_version(hidden)
         out: Tensor = te.attention(
             x.q,
             x.k,
