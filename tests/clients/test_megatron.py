@@ -282,5 +282,21 @@ def refuse():
             build("te", "cpu", **options)(**batch(0, "cpu"))
 
 
+def rotate_by_flash_attn():
+    from megatron.core.models.common.embeddings import rope_utils
+
+    t, angles = torch.randn(6, 2, 3, 8), torch.randn(6, 4)
+    cos, sin = angles.cos()[:, None, None], angles.sin()[:, None, None]
+    first, second = t.chunk(2, -1)
+    wanted = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    assert rope_utils.apply_rotary_emb_flash.__module__.startswith("transformer_engine_rocm")
+    got = rope_utils.apply_rotary_pos_emb_with_cos_sin(t, angles.cos(), angles.sin())
+    torch.testing.assert_close(got, wanted)
+
+
+def test_its_decoding_rotates_with_our_flash_attn_layer(under_run):
+    under_run(1).run(rotate_by_flash_attn)
+
+
 def test_what_we_lack_raises_and_names_the_option(under_run):
     under_run(2).run(refuse)
