@@ -179,12 +179,50 @@ def test_dropout_under_checkpointing(emulated_gpu, is_reentrant):
     assert torch.equal(repeated, gradient(attend))
 
 
-def test_traced_dropout_keeps_to_the_native_mask(emulated_gpu):
-    inputs = make_inputs(DROPOUT, "cpu")
+def traced():
+    torch.compiler.reset()
+    return torch.compile(te.attention, backend="eager", fullgraph=True)
+
+
+def backends_of(case, attention):
     with te.record_attention() as calls:
-        results = run(inputs, None, torch.compile(te.attention, backend="eager", fullgraph=True))
-    assert [call.backend for call in calls] == ["aotriton", "aotriton"]
-    assert_served_result(inputs, results, calls)
+        served(case.but(batch=1, heads=1), attention=attention)
+    return [call.backend for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [(DROPOUT.but(layout="unaligned"), "ck-v2"), (DROPOUT.but(dropout=0.01), "aotriton")],
+    ids=["rows that need a copy", "a rate that it refuses"],
+)
+def test_traced_dropout_is_its_own_where_it_takes_the_call(emulated_gpu, case, backend):
+    assert backends_of(case, traced()) == [backend] * 2
+
+
+@pytest.mark.parametrize(("flag", "backend"), [(0, "aotriton"), (1, "ck-v2")])
+def test_traced_dropout_keeps_the_mask_of_its_trace(emulated_gpu, monkeypatch, flag, backend):
+    attention = traced()
+    for value in (flag, 1 - flag):
+        monkeypatch.setenv("NVTE_FUSED_ATTN_CK", str(value))
+        assert backends_of(DROPOUT, attention) == [backend] * 2
+
+
+@pytest.mark.parametrize("large", [(1 << 16, 4), (2, 1 << 18)])
+def test_dropout_is_traced_again_at_sizes_that_it_could_refuse(emulated_gpu, large):
+    torch.compiler.reset()
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return lambda *inputs: [None]
+
+    @torch.compile(backend=keep, fullgraph=True, dynamic=True)
+    def attend(x):
+        return te.attention(x, x, x, qkv_format="bshd", attention_dropout=0.25)
+
+    for batch, rows in ((2, 100), (3, 200), large):
+        attend(torch.empty(batch, rows, 5, 128, dtype=torch.bfloat16))
+    assert ["ck-v2" in code for code in graphs] == [True, False]
 
 
 def test_deterministic_backward_does_not_depend_on_the_order_of_blocks(emulated_gpu):

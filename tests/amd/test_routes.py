@@ -6,9 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from judge import make_inputs
 from vendor_harness import CAUSAL, IMAGES, PACKED, PADDED, served, spread_out
 
+import transformer_engine_rocm.pytorch as te
 from ck_backend.amd.images.instances import instances
 
 DENSE = CAUSAL.but(batch=1, heads=2, kv_heads=1, queries=530)
@@ -41,6 +43,15 @@ def test_route(emulated_gpu, model):
     assert {*kernels} <= {each.name for each in instances("default")} | {
         path.stem for path in (IMAGES / emulated_gpu).glob("aiter_*")
     }
+
+
+@pytest.mark.parametrize("padding", ["right", "holes"])
+def test_bert_in_one_graph(emulated_gpu, padding):
+    """Which could not read the mask on the host."""
+    torch.compiler.reset()
+    attention = torch.compile(te.attention, backend="aot_eager", fullgraph=True)
+    kernels = served(ROUTES["bert"][0].but(padding=padding), attention=attention)
+    assert [each[:6] for each in kernels] == ["ck_fwd", "ck_bwd"]
 
 
 def test_their_instances_of_composable_kernel_spill_nothing(emulated_gpu):

@@ -51,11 +51,11 @@ SHARED_CASES = [
 ]
 
 
-def served(case, backend=None, inputs=None):
+def served(case, backend=None, inputs=None, attention=te.attention):
     """Judges a case, and returns the kernel of each pass."""
     inputs = inputs or make_inputs(case, "cpu")
     with te.record_attention() as calls:
-        results = run(inputs, backend)
+        results = run(inputs, backend, attention)
     if case.dropout and calls[0].kernel.startswith("ck_fwd"):
         # Its mask counts from a sequence's first token, also under a padding mask.
         keep = te.dropout_mask(inputs.rng_state, inputs.pairs_shape, case.dropout, backend="ck-v2")

@@ -19,8 +19,8 @@ CK_BY_FLAGS = "ck-by-flags"
 ANY_FUSED = "fused"
 
 # Values of NVTEAttnDropoutFamily. A forward that cannot tell its backward which mask it drew keeps
-# to the native one.
-ANY_FAMILY, NATIVE_FAMILY = 0, 1
+# to one that both know beforehand.
+ANY_FAMILY, NATIVE_FAMILY, CK_FAMILY = 0, 1, 2
 
 # The batch, head and row axes of each format. Packed rows have no batch axis.
 AXES = {"sbhd": (1, 2, 0), "bshd": (0, 2, 1), "bhsd": (0, 1, 2), "thd": (-1, 1, 0)}

@@ -10,7 +10,7 @@ from .._base.internals import run_at_trace_time
 from .._base.tracing import warn_once
 from .explanation import Explanation, Verdict, describe_mask, list_refusals
 from .fused import passes
-from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
+from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals, with_traced_mask
 from .plain import flash, unfused
 from .problem import Problem, Result, has_tangents, is_eager_call, is_too_wide_to_fuse
 from .record import log, report_through
@@ -41,6 +41,7 @@ def attend(problem: Problem) -> Result:
     if has_tangents(problem):
         return _fall_back(_measured(problem), f"\n  fused: {_NO_TANGENTS}", eager)
     if not eager:
+        problem = with_traced_mask(problem)
         refused = traced_fused_refusals(problem)
         return _fall_back(problem, refused, eager) if refused else passes.attend(problem, eager)
 

@@ -124,6 +124,13 @@ def example_of(size: Any, unknown: int) -> int:
     return int(known.subs(dict.fromkeys(known.free_symbols, unknown)))
 
 
+def holds_by_guard(condition: Any) -> bool:
+    """A condition on sizes, which a trace then guards on. False if it depends on data."""
+    if isinstance(condition, torch.SymBool):
+        return bool(condition.node.guard_or_false("", 0))
+    return bool(condition)
+
+
 @run_at_trace_time
 def has_memory_budget() -> bool:
     from torch._functorch import config

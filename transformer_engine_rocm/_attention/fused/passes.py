@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._base.extension import native
 from ..._base.internals import exists_only_in_dispatcher
 from ..._base.tracing import is_eager
-from ..problem import DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
+from ..problem import CK_FAMILY, DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
 from . import launch, operators
 from .dropout import dropout_state, traced_dropout_state
 from .fp8_launch import launch_fp8
@@ -33,7 +34,8 @@ def attend(problem: Problem, eager: bool) -> Result:
         state = dropout_state(problem.q.device) if eager else traced_dropout_state(problem.q)
         problem = problem._replace(rng_state=state)
     if not eager:
-        out, statistics = _call_forward(*problem._replace(dropout_family=NATIVE_FAMILY))
+        family = problem.dropout_family or NATIVE_FAMILY
+        out, statistics = _call_forward(*problem._replace(dropout_family=family))
     elif problem.needs_backward:
         output = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
         if type(output) is not tuple:
@@ -68,7 +70,15 @@ def run_pass(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...
 
 
 def _launch(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]) -> int:
-    return (launch.launch if problem.q8 is None else launch_fp8)(problem, direction, buffers)
+    try:
+        return (launch.launch if problem.q8 is None else launch_fp8)(problem, direction, buffers)
+    except native.NoBackendError:
+        if problem.dropout_family != CK_FAMILY:
+            raise
+    # A trace chose that mask without seeing how the rows are aligned.
+    tensors = problem.q, problem.k, problem.v
+    q, k, v = (each.clone(memory_format=torch.contiguous_format) for each in tensors)
+    return launch.launch(problem._replace(q=q, k=k, v=v), direction, buffers)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

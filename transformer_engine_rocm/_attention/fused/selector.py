@@ -1,5 +1,6 @@
 """Asks the C++ selector what it would do, without allocating or launching."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.extension import native
-from ..._base.internals import example_of, run_at_trace_time
+from ..._base.internals import example_of, holds_by_guard, run_at_trace_time
 from ..._base.views import contiguous_strides
 from ..explanation import Order, Verdict, list_refusals
 from ..problem import (
     ANY_FUSED,
+    CK_FAMILY,
     FUSED_BACKENDS,
     MAX_FUSED_HEAD_DIM,
     NATIVE_FAMILY,
@@ -24,6 +26,8 @@ from .launch import BACKWARD, DIRECTIONS, FORWARD, call_context, output_shapes
 from .operators import problem_schema
 
 _UNKNOWN_SIZE = 128  # Stands for one that depends on data.
+# Under these, no limit of Composable Kernel's on sizes is reached.
+_CK_SEQUENCES, _CK_ELEMENTS = 1 << 16, 1 << 28
 
 
 class Placeholder(NamedTuple):
@@ -117,6 +121,18 @@ def traced_fused_refusals(problem: Problem, fp8_dtype: torch.dtype | None = None
     return _answer_numbered(torch.ops.transformer_engine_rocm.ask_selector(*question).shape[0])
 
 
+def with_traced_mask(problem: Problem) -> Problem:
+    """Ties a call to Composable Kernel and its dropout mask, if that takes it.
+
+    A graph's backward is made before its forward has run, so neither can choose later.
+    """
+    is_open = problem.dropout > 0 and not problem.dropout_family and problem.bias_type == "no_bias"
+    if not is_open or torch.compiler.is_exporting():
+        return problem
+    tied = problem._replace(dropout_family=CK_FAMILY)
+    return problem if traced_fused_refusals(tied) else tied._replace(backend="ck-v2")
+
+
 def _answer(*question: Any) -> str:
     def known(number: Any) -> Any:
         if isinstance(number, torch.SymInt):
@@ -129,8 +145,20 @@ def _answer(*question: Any) -> str:
             fields[place] = Placeholder(tuple(map(known, field)), wanted[place], dtype)
         else:
             fields[place] = known(field)
-    problem = Problem(*fields)._replace(dropout_family=NATIVE_FAMILY)
-    return list_refusals(ask_selector(problem, dtype, device, fp8_dtype)[0])
+    problem = Problem(*fields)
+    problem = problem._replace(dropout_family=problem.dropout_family or NATIVE_FAMILY)
+    refused = list_refusals(ask_selector(problem, dtype, device, fp8_dtype)[0])
+    if not refused and problem.dropout_family == CK_FAMILY and not _stays_small(question):
+        return "\n  ck-v2: a graph's sizes could pass its limits"
+    return refused
+
+
+def _stays_small(question: Sequence[Any]) -> bool:
+    """Guards on the answer, so that a larger call is traced again."""
+    batch = question[Problem._fields.index("batch")]
+    return holds_by_guard(batch < _CK_SEQUENCES) and all(
+        holds_by_guard(math.prod(shape) < _CK_ELEMENTS) for shape in question[:3]
+    )
 
 
 # Under Dynamo only an operator's fake kernel sees the values of symbolic sizes. It gives the number
