@@ -52,6 +52,12 @@ def without_fused_kernels():
         attend()
 
 
+def block_mask_of_all_ranks():
+    from torch.nn.attention.flex_attention import BlockMask
+
+    return BlockMask.from_kv_blocks(torch.ones(1).int(), torch.zeros(1, 1).int(), BLOCK_SIZE=12)
+
+
 def world():
     return dist.group.WORLD
 
@@ -72,6 +78,7 @@ MISTAKES = {
     "within 12 rows": lambda: attend(**packed([6, 12])),
     "hash of the lengths": lambda: attend(**packed(on_rank_one([12, 0], [6, 6]))),
     "does not take a padding mask": lambda: attend(attention_mask=MASK, attn_mask_type="padding"),
+    "does not take a BlockMask": lambda: attend(attention_mask=block_mask_of_all_ranks()),
     "core_attention_bias is not supported with 'a2a'": lambda: attend(
         "a2a", core_attention_bias_type="post_scale_bias", core_attention_bias=BIAS
     ),

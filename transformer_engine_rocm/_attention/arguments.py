@@ -129,6 +129,11 @@ def describe(
         extent_q = rows_q if max_seqlen_q is None else max_seqlen_q
         extent_kv = rows_kv * key_shares if max_seqlen_kv is None else max_seqlen_kv
         pairs = (batch, heads, extent_q, extent_kv)
+        if has_blocks and key_shares > 1:
+            raise NotImplementedError(
+                "Context parallelism does not take a BlockMask; expected a boolean attention_mask "
+                "of this rank's queries against all keys, or cu_seqlens_q for documents"
+            )
         if has_blocks:
             masks = (None, *tiles_of(attention_mask, q, pairs))  # type: ignore[arg-type]
         elif has_mask:
