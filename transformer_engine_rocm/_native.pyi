@@ -70,6 +70,9 @@ def launch_layer(
 ) -> None:
     """The arguments are the kernel's, in `common/layers/images/`. None is a null pointer."""
 
+def capture_id(stream: int, /) -> int:
+    """Tells the graph that the stream is being captured into from every other in the process."""
+
 def flags() -> Mapping[str, int]:
     """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad."""
 

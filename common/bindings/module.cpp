@@ -13,6 +13,7 @@
 #include "core/tables.h"
 #include "layers/binding.h"
 #include "problem_reader.h"
+#include "runtime/gpu_runtime.h"
 
 namespace te_rocm::bindings {
 namespace {
@@ -179,6 +180,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("dropout_mask", dropout_mask);
   module.def("cast_to_fp8", cast_to_fp8);
   module.def("fp8_family", fp8_family);
+  module.def("capture_id", capture_id);
   module.def("tables", tables);
   module.def("layer_image", layer_image);
   module.def("launch_layer", launch_layer);

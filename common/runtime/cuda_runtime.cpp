@@ -37,6 +37,7 @@ struct Driver {
   int (*pointer_attribute)(void*, int, const void*) = library.required("cuPointerGetAttribute");
   int (*copy_to_host)(void*, const void*, size_t, void*) = library.required("cuMemcpyDtoHAsync_v2");
   int (*synchronize)(void*) = library.required("cuStreamSynchronize");
+  int (*capture_info)(void*, int*, uint64_t*) = library.optional("cuStreamGetCaptureInfo");
   int (*load_module)(void**, const void*) = library.required("cuModuleLoadData");
   int (*module_function)(void**, void*, const char*) = library.required("cuModuleGetFunction");
   int (*set_function_attribute)(void*, int, int) = library.required("cuFuncSetAttribute");
@@ -97,6 +98,15 @@ class CudaRuntime final : public GpuRuntime {
     const OnDevice scope(*this, device);
     driver_.check(driver_.copy_to_host(host, source, bytes, stream), "copy to the host");
     driver_.check(driver_.synchronize(stream), "wait for a stream");
+  }
+
+  uint64_t capture_id(void* stream) const override {
+    int status = 0;
+    uint64_t id = 0;
+    if (!driver_.capture_info)
+      throw std::runtime_error("this CUDA driver cannot describe a capture");
+    driver_.check(driver_.capture_info(stream, &status, &id), "describe a capture");
+    return id;
   }
 
   void* load_function(int device, const void* image, const char* name,

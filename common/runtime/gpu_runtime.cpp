@@ -58,4 +58,9 @@ const GpuRuntime* gpu_runtime() { return discovery().runtime; }
 
 const std::string& gpu_runtime_absence() { return discovery().absence; }
 
+uint64_t capture_id(uintptr_t stream) {
+  if (gpu_runtime() == nullptr) throw std::runtime_error(gpu_runtime_absence());
+  return gpu_runtime()->capture_id(reinterpret_cast<void*>(stream));
+}
+
 }  // namespace te_rocm

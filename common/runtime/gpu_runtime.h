@@ -49,6 +49,8 @@ class GpuRuntime {
   // Waits for the stream.
   virtual void copy_to_host(int device, void* host, const void* source, size_t bytes,
                             void* stream) const = 0;
+  // Of a stream that is being captured into a graph. No two captures have the same.
+  virtual uint64_t capture_id(void* stream) const = 0;
 
   // The function stays loaded until the process ends.
   virtual void* load_function(int device, const void* image, const char* name,
@@ -63,5 +65,8 @@ const GpuRuntime* gpu_runtime();
 
 // Why gpu_runtime() is null.
 const std::string& gpu_runtime_absence();
+
+// The runtime's, exported for the Python module alone.
+NVTE_API uint64_t capture_id(uintptr_t stream);
 
 }  // namespace te_rocm

@@ -47,6 +47,8 @@ struct Driver {
   int (*describe)(PointerAttributes*, const void*) = library.required("hipPointerGetAttributes");
   int (*copy_to_host)(void*, const void*, size_t, void*) = library.required("hipMemcpyDtoHAsync");
   int (*synchronize)(void*) = library.required("hipStreamSynchronize");
+  int (*capture_info)(void*, int*,
+                      unsigned long long*) = library.optional("hipStreamGetCaptureInfo");
   int (*load_module)(void**, const void*) = library.required("hipModuleLoadData");
   int (*module_function)(void**, void*, const char*) = library.required("hipModuleGetFunction");
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
@@ -128,6 +130,14 @@ class HipRuntime final : public GpuRuntime {
     const OnDevice scope(driver_, device);
     driver_.check(driver_.copy_to_host(host, source, bytes, stream), "copy to the host");
     driver_.check(driver_.synchronize(stream), "wait for a stream");
+  }
+
+  uint64_t capture_id(void* stream) const override {
+    int status = 0;
+    unsigned long long id = 0;
+    if (!driver_.capture_info) throw std::runtime_error("this HIP cannot describe a capture");
+    driver_.check(driver_.capture_info(stream, &status, &id), "describe a capture");
+    return id;
   }
 
   void* load_function(int device, const void* image, const char* name, int) const override {

@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import (
     flex_attention,
     noop_mask,
 )
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import transformer_engine_rocm.pytorch as te
 
@@ -91,14 +91,106 @@ def test_blocks_without_a_rule_are_shown_whole(device):
 
 
 def test_the_rule_runs_once_for_each_mask(device):
-    calls = []
-    mask = block_mask(lambda b, h, i, j: calls.append(0) or j <= i, device)
+    calls, rule = counted(lambda b, h, i, j: j <= i)
+    mask = block_mask(rule, device)
     layer = te.TransformerLayer(64, 64, 2, self_attn_mask_type="arbitrary", device=device)
     x = torch.randn(LENGTH, 2, 64, device=device)
     layer(x, mask)
     calls.clear()
     layer(layer(x, mask), mask).sum().backward()
     assert not calls
+
+
+def counted(rule):
+    calls = []
+    return calls, lambda b, h, i, j: calls.append(0) or rule(b, h, i, j)
+
+
+def two_layers(q, mask):
+    for _ in range(2):
+        q = te.attention(q, q, q, mask, **OPTIONS)
+    return q.float().square().sum()
+
+
+def gradient(q, mask, function=two_layers):
+    return torch.autograd.grad(function(q, mask), q)[0]
+
+
+def selectively_checkpointed(q, mask):
+    """It saves the result of every `cat`, and so must meet the same ones again."""
+    saved = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.cat.default])
+    function = functools.partial(checkpoint, two_layers, use_reentrant=False, context_fn=saved)
+    return gradient(q, mask, function)
+
+
+def per_sample(q, mask):
+    return torch.vmap(torch.func.grad(lambda each: two_layers(each[None], mask)))(q)
+
+
+@pytest.mark.parametrize("way", [torch.func.grad(two_layers), per_sample, selectively_checkpointed])
+def test_the_rule_runs_once_under_a_transform(device, way):
+    document, rule = documents([70, LENGTH], device)
+    calls, counting = counted(rule)
+    mask, q = block_mask(counting, device), qkv(device)[0]
+    for expected_calls in (2, 0, 2):  # To probe the rule, and for its tiles
+        if expected_calls:
+            document[: document.argmax() + 9] = 0
+        calls.clear()
+        torch.testing.assert_close(way(q, mask), gradient(q, dense(rule, device)))
+        assert len(calls) == expected_calls
+
+
+def test_a_mask_made_under_a_transform_is_kept_until_it_changes():
+    q, expected = qkv("cpu")[0], []
+
+    def loss(q, form):
+        document, rule = documents([70, LENGTH], "cpu")
+        calls, counting = counted(rule)
+        mask = form(counting, "cpu")
+        calls.clear()
+        first = two_layers(q, mask)
+        document[:90] = 0
+        total = first + two_layers(q, mask if form is block_mask else dense(rule, "cpu"))
+        expected.append(len(calls))
+        return total
+
+    torch.testing.assert_close(torch.func.grad(loss)(q, block_mask), gradient(q, dense, loss))
+    assert expected == [4, 0]
+
+
+def test_a_rule_may_read_what_vmap_maps():
+    limits, held = torch.tensor([3, 5]), [2]
+    mask, q = block_mask(lambda b, h, i, j: j % held[0] == 0, "cpu"), qkv("cpu")[0].detach()
+
+    def attend(limit, form=lambda *_: mask):
+        held[0] = limit
+        return two_layers(q, form(mask.mask_mod, "cpu"))
+
+    for each in (limits, limits + 4):
+        expected = torch.stack([attend(limit, dense) for limit in each])
+        torch.testing.assert_close(torch.vmap(attend)(each), expected)
+
+
+def test_inference_tensors_are_compared_on_the_cpu():
+    with torch.inference_mode():
+        calls, rule = counted(documents([70, LENGTH], "cpu")[1])
+        mask = block_mask(rule, "cpu")
+        calls.clear()
+        two_layers(qkv("cpu")[0], mask)
+    assert len(calls) == 2
+
+
+def test_a_training_graph_prepares_a_mask_once():
+    torch.compiler.reset()
+    _, rule = documents([70, LENGTH], "cpu")
+    mask, q = block_mask(rule, "cpu"), qkv("cpu")[0]
+    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradient(q, mask, compiled), gradient(q, mask))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gradient(q, mask, compiled)
+    names = [event.name for event in profile.events()]
+    assert names.count("transformer_engine_rocm::find_tiles") == 1
+    assert names.count("aten::bitwise_and") == 2  # One is the rule's, and one in find_tiles.
 
 
 def test_the_modules_take_it(device):
@@ -135,6 +227,13 @@ def test_it_follows_changes_in_place(device, inference):
         mask.kv_num_blocks[..., 0] = 0
         hidden[:128] = True
         assert_follows(hidden)
+
+
+def test_it_follows_the_loss_of_its_full_blocks():
+    mask, tensors = block_mask(lambda b, h, i, j: j <= i, "cpu", 256), qkv("cpu", 256)
+    te.attention(*tensors, mask, **OPTIONS)
+    mask.full_kv_num_blocks = mask.full_kv_indices = None
+    assert_same(tensors, mask, dense(documents([128, 256], "cpu")[1], "cpu", 256))
 
 
 class Masker(torch.nn.Module):
@@ -300,6 +399,24 @@ def test_a_graph_follows_the_mask_and_nothing_waits(form):
             getattr(mask, name).copy_(getattr(new, name))
     graph.replay()
     torch.testing.assert_close(out, te.attention(*tensors, dense(rule, "cuda"), **OPTIONS))
+
+
+@pytest.mark.gpu
+def test_each_graph_runs_the_rule_once():
+    document, rule = documents([70, LENGTH], "cuda")
+    calls, counting = counted(rule)
+    mask, q = block_mask(counting, "cuda"), qkv("cuda")[0].detach()
+    two_layers(q, mask)
+    for end in (80, 90):
+        calls.clear()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            loss = two_layers(q, mask)
+        assert len(calls) == 2
+        document[:end] = 0
+        graph.replay()
+        torch.testing.assert_close(loss, two_layers(q, dense(rule, "cuda")))
+        torch.testing.assert_close(loss, two_layers(q, mask))
 
 
 @pytest.mark.parametrize("form", [block_mask, dense])

@@ -1,5 +1,6 @@
 """Takes FlexAttention's `BlockMask`: checks it, and keeps its tiles until it changes."""
 
+import operator
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,10 +9,19 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_tensor
-from .._base.internals import current_stream, is_any_autocast_enabled, version_of, with_side_effects
-from .._base.tracing import is_captured, is_eager
+from .._base.extension import native
+from .._base.internals import (
+    current_stream,
+    derivative_layers,
+    dispatch_mode_count,
+    is_any_autocast_enabled,
+    is_wrapped,
+    with_side_effects,
+    without_dispatch_modes,
+)
+from .._base.tracing import is_captured, is_traced
 from .mask_tiles import Pairs, Tiles, block_lists, evaluate, probe
-from .rule_inputs import TensorsRead, Variables, variables_of
+from .rule_inputs import Stamp, TensorsRead, Variables, stamps_of, variables_of
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from torch.nn.attention.flex_attention import BlockMask
@@ -22,16 +32,25 @@ def is_block_mask(mask: object) -> bool:
 
 
 def tiles_of(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
-    lists = block_lists(mask)
-    if not is_eager(q, *lists) or is_captured(q):
-        _check(mask, q, pairs)
-        with torch.no_grad(), _without_autocast(q):
-            # In a checkpoint, Dynamo takes the mode that rules run under for a side effect.
-            return with_side_effects(lambda: evaluate(mask, pairs, probe(mask, pairs), True))
+    if not is_traced(*block_lists(mask)):
+        # Selective checkpointing must meet the same operators in its recomputation.
+        with without_dispatch_modes() if dispatch_mode_count() else nullcontext():
+            return _kept_tiles(mask, q, pairs)
+    # A traced program is run on other masks, and its writes leave no sign on a tensor.
+    _check(mask, q, pairs)
+    with torch.no_grad(), _without_autocast(q):
+        # In a checkpoint, Dynamo takes the mode that rules run under for a side effect.
+        return with_side_effects(lambda: evaluate(mask, pairs, probe(mask, pairs), True))
 
-    use = (pairs, q.device, current_stream(q.get_device()) if q.is_cuda else None)
+
+def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
+    lists = block_lists(mask)
+    stream = current_stream(q.get_device()) if q.is_cuda else 0
+    # Each graph runs the rule itself, so that a replay follows changes in place.
+    capture = native.capture_id(stream) if is_captured(q) else None
+    use = (pairs, q.device, stream, capture is None, len(lists), *mask.shape, *mask.BLOCK_SIZE)
     kept = _kept.setdefault(mask, {})
-    if use in kept and kept[use].is_current(mask, lists):
+    if use in kept and kept[use].capture == capture and kept[use].is_current(mask, lists):
         return kept[use].tiles
     _check(mask, q, pairs)
     names = {"__call__", "forward"}
@@ -40,15 +59,15 @@ def tiles_of(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     with torch.inference_mode(False), torch.no_grad(), _without_autocast(q):
         with TensorsRead() as read:
             planes = probe(mask, pairs)
-        sources = (*lists, *read.given)
-        # An inference tensor does not tell when it changes.
-        may_change = any(source.is_inference() for source in sources)
-        tiles = evaluate(mask, pairs, planes, may_change)
-    if not may_change:
-        # What the rule itself changes, such as a count of its calls, is no input.
-        variables = dict(before.items() & variables_of(mask.mask_mod, names).items())
-        kept[use] = _Kept(tiles, names, variables, sources, [*map(version_of, sources)])
-    return tiles
+        stamps = stamps_of((*lists, *read.given))
+        tiles = evaluate(mask, pairs, planes, stamps is None or capture is not None)
+    plain = Tiles(*(derivative_layers(each)[-1] for each in tiles))
+    if stamps is None or any(map(is_wrapped, plain)):  # Such as those of a rule under vmap
+        return tiles
+    # What the rule itself changes, such as a count of its calls, is no input.
+    variables = dict(before.items() & variables_of(mask.mask_mod, names).items())
+    kept[use] = _Kept(plain, capture, lists, names, variables, stamps)
+    return plain
 
 
 def _without_autocast(q: Tensor) -> AbstractContextManager[object]:
@@ -71,18 +90,19 @@ def _check(mask: "BlockMask", q: Tensor, pairs: Pairs) -> None:
 
 class _Kept(NamedTuple):
     tiles: Tiles
+    capture: int | None
+    lists: tuple[Tensor, ...]
     names: set[str]
     variables: Variables
-    sources: tuple[Tensor, ...]  # The mask's lists, and then what its rule reads
-    versions: list[int]
+    stamps: list[Stamp]  # Of the lists, and of what the rule reads
 
     def is_current(self, mask: "BlockMask", lists: tuple[Tensor, ...]) -> bool:
         # A variable is gone only if its owner has changed too.
         now = self.variables | variables_of(mask.mask_mod, self.names)
         return (
             self.variables.items() <= now.items()
-            and all(new is old for new, old in zip(lists, self.sources, strict=False))
-            and [*map(version_of, self.sources)] == self.versions
+            and all(map(operator.is_, lists, self.lists))
+            and all(map(Stamp.holds, self.stamps))
         )
 
 

@@ -3,16 +3,16 @@
 import functools
 import numbers
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._base.internals import is_batched, pytree
+from .._base.internals import derivative_layers, is_batched, pytree, version_of
 
 # A variable's value or id, under its owner's id and its name. It keeps no object alive, because a
 # rule's module often holds the mask.
@@ -47,6 +47,29 @@ class TensorsRead(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         self._known |= {id(each): each for each in pytree.tree_leaves(result)}
         return result
+
+
+class Stamp(NamedTuple):
+    tensor: Tensor
+    then: int | Tensor  # Its version, or a copy of an inference tensor, which has none
+
+    def holds(self) -> bool:
+        if isinstance(self.then, Tensor):
+            return torch.equal(self.tensor, self.then)
+        return version_of(self.tensor) == self.then
+
+
+def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp] | None:
+    """None if telling whether they have changed would mean waiting for a GPU."""
+    layers = [layer for tensor in tensors for layer in derivative_layers(tensor)]
+    if any(each.is_inference() and not each.is_cpu for each in layers):
+        return None
+    return [
+        Stamp(
+            each, derivative_layers(each.clone())[-1] if each.is_inference() else version_of(each)
+        )
+        for each in layers
+    ]
 
 
 def variables_of(rule: object, names: set[str]) -> Variables:

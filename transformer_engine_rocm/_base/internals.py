@@ -26,6 +26,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_batched = torch._C._functorch.is_batchedtensor
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 is_jit_tracing = torch._C._is_tracing
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 pytree = _pytree
 scaled_mm = torch._scaled_mm
 sdpa_choice = torch._fused_sdp_choice
@@ -86,6 +87,19 @@ def forget_dispatch(operator: Any) -> None:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def derivative_layers(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and what is inside each wrapper that `torch.func`'s derivatives gave it."""
+    layers = [tensor]
+    while torch._C._functorch.is_gradtrackingtensor(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def has_tracing_mode() -> bool:
+    """Whether a dispatch mode fakes or records the operators, and does not just watch them."""
+    return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
 
 
 def indexing_under_vmap() -> Any:

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import are_transforms_active, dispatch_mode_count, is_jit_tracing, run_at_trace_time
+from .internals import (
+    are_transforms_active,
+    dispatch_mode_count,
+    has_tracing_mode,
+    is_jit_tracing,
+    run_at_trace_time,
+)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _warned: set[str] = set()
@@ -23,6 +29,16 @@ def is_eager(*tensors: Any) -> bool:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
             return False
     return not (dispatch_mode_count() or are_transforms_active() or is_jit_tracing())
+
+
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether work on the tensors is recorded to be run again, or they may hold no data."""
+    return (
+        torch.compiler.is_compiling()
+        or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+        or is_jit_tracing()
+        or (dispatch_mode_count() > 0 and has_tracing_mode())
+    )
 
 
 def is_captured(tensor: Tensor) -> bool:

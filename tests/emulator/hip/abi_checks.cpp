@@ -61,6 +61,7 @@ static_assert(calls_as(&Driver::set_device, hipSetDevice));
 static_assert(calls_as(&Driver::describe, hipPointerGetAttributes));
 static_assert(calls_as(&Driver::copy_to_host, hipMemcpyDtoHAsync));
 static_assert(calls_as(&Driver::synchronize, hipStreamSynchronize));
+static_assert(calls_as(&Driver::capture_info, hipStreamGetCaptureInfo));
 static_assert(calls_as(&Driver::load_module, hipModuleLoadData));
 static_assert(calls_as(&Driver::module_function, hipModuleGetFunction));
 static_assert(calls_as(&Driver::launch, hipModuleLaunchKernel));
