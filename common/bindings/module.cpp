@@ -14,6 +14,7 @@
 #include "layers/binding.h"
 #include "problem_reader.h"
 #include "runtime/gpu_runtime.h"
+#include "signature.h"
 
 namespace te_rocm::bindings {
 namespace {
@@ -176,6 +177,7 @@ py::dict flags() {
 PYBIND11_MODULE(_native, module) {
   py::register_exception<NoBackendError>(module, "NoBackendError", PyExc_ValueError);
   module.def("run", run);
+  module.def("signature", Signature::of);
   module.def("explain", explain);
   module.def("dropout_mask", dropout_mask);
   module.def("cast_to_fp8", cast_to_fp8);

@@ -6,11 +6,9 @@
 #include <cstdint>
 #include <string>
 
-#include <pybind11/pybind11.h>
+#include "exchange.h"
 
 namespace te_rocm::bindings {
-
-namespace py = pybind11;
 
 template <size_t N>
 struct Name {
@@ -51,17 +49,28 @@ struct TensorView {
   static constexpr size_t kMaxRank = 4;
 
   TensorView(py::handle tensor, const char* name) {
-    const py::tuple sizes = py::getattr(tensor, interned<"shape">());
-    const py::tuple strides = call_method<"stride">(tensor);
-    rank = sizes.size();
-    if (rank == 0 || rank > kMaxRank || strides.size() != rank) {
-      throw py::value_error(std::string(name) + " has " + std::to_string(rank) +
-                            " axes; expected 1 to 4");
+    const auto set_rank = [&](size_t axes) {
+      if (rank = axes; rank == 0 || rank > kMaxRank) {
+        throw py::value_error(std::string(name) + " has " + std::to_string(rank) +
+                              " axes; expected 1 to 4");
+      }
+    };
+    if (const std::optional<DlTensor> view = Exchange::view_of(tensor)) {
+      set_rank(view->rank);
+      for (size_t axis = 0; axis < rank; ++axis) {
+        shape[axis] = view->shape[axis];
+        stride[axis] = shape[axis] > 1 ? view->strides[axis] : 0;
+      }
+    } else {
+      const py::tuple sizes = py::getattr(tensor, interned<"shape">());
+      const py::tuple strides = call_method<"stride">(tensor);
+      set_rank(sizes.size());
+      for (size_t axis = 0; axis < rank; ++axis) {
+        shape[axis] = integer(sizes[axis]);
+        stride[axis] = shape[axis] > 1 ? integer(strides[axis]) : 0;
+      }
     }
-    for (size_t axis = 0; axis < rank; ++axis) {
-      shape[axis] = integer(PyTuple_GET_ITEM(sizes.ptr(), axis));
-      stride[axis] = shape[axis] > 1 ? integer(PyTuple_GET_ITEM(strides.ptr(), axis)) : 0;
-    }
+    // Through the method, which a TorchFunctionMode can watch.
     data = reinterpret_cast<void*>(integer(call_method<"data_ptr">(tensor)));
     if (data != nullptr) return;
     if (!empty()) throw py::value_error(std::string(name) + " has no memory of its own to read");

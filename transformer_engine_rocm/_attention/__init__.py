@@ -36,6 +36,7 @@ from .problem import (
     head_count,
     row_count,
 )
+from .recall import recall
 from .record import AttentionCall, record_attention
 from .route import attend, explain, max_logit, probabilities
 from .sequences import inspect_lengths

@@ -27,7 +27,7 @@ from .padding import (
     padding_masks,
     within_lengths,
 )
-from .problem import AXES, BACKENDS, DTYPES, TENSOR_COUNT, Problem
+from .problem import AXES, BACKENDS, DTYPES, TENSOR_COUNT, Problem, problem_of
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
@@ -178,8 +178,7 @@ def describe(
         wants_lse,
         wants_row_max,
     )
-    fields: Any = tensors + _ADDED_LATER + settings + _SET_LATER
-    return Problem(*fields) if torch.compiler.is_compiling() else tuple.__new__(Problem, fields)
+    return problem_of(tensors + _ADDED_LATER + settings + _SET_LATER)
 
 
 def check_softcap(softcap: float) -> float:

@@ -90,6 +90,23 @@ class Problem(NamedTuple):
     d_out_format: str | None = None  # "e4m3" or "e5m2" if the backward is in FP8 too
 
 
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # With shape and strides
+# The GPU's index or -1, and the layouts of the fused forward's output and statistics
+Outputs: TypeAlias = tuple[int, Layout, Layout]
+
+
+class Known(NamedTuple):
+    outputs: Outputs
+    tensor_count: int  # No tensor comes after so many fields.
+
+
+class Recalled(Problem):
+    """An eager call like an earlier one. What `_replace` makes of it is a plain `Problem`."""
+
+    known: Known
+    _make = Problem._make  # type: ignore[assignment]
+
+
 DIFFERENTIABLE_COUNT = Problem._fields.index("softmax_offset") + 1
 TENSOR_COUNT = Problem._fields.index("q_format")
 
@@ -97,8 +114,13 @@ TENSOR_COUNT = Problem._fields.index("q_format")
 Result: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 
 
+def problem_of(fields: Any) -> Problem:
+    """`Problem(*fields)`, in a tenth of the time."""
+    return Problem(*fields) if torch.compiler.is_compiling() else tuple.__new__(Problem, fields)
+
+
 def is_eager_call(problem: Problem) -> bool:
-    return is_eager(*problem[:TENSOR_COUNT])
+    return type(problem) is Recalled or is_eager(*problem[:TENSOR_COUNT])
 
 
 def has_tangents(problem: Problem) -> bool:

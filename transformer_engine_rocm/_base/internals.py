@@ -14,6 +14,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 STAGING_MODULE = "torch.distributed._state_dict_utils"
 
+_guards: Any = torch._C._dynamo.guards
+
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 are_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
@@ -24,6 +26,7 @@ disable_dynamo = _disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_batched = torch._C._functorch.is_batchedtensor
+is_deterministic = torch._C._get_deterministic_algorithms
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 is_jit_tracing = torch._C._is_tracing
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
@@ -56,6 +59,17 @@ def local_tensor(distributed: Any) -> Tensor:
 
 def current_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def allocator_on(gpu: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` on that GPU, or on the CPU for -1, with no dispatch where it can be."""
+    if gpu < 0:
+        return _guards._empty_strided_cpu  # type: ignore[no-any-return]
+    if gpu == torch._C._cuda_getDevice():
+        return _guards._empty_strided_cuda  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=gpu
+    )
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

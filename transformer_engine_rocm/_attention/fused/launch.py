@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._base.extension import native
-from ..._base.internals import current_stream
-from ..._base.views import tiled_size
-from ..problem import AXES, Problem
+from ..._base.internals import allocator_on, current_stream, is_deterministic
+from ..._base.views import contiguous_strides, tiled_size
+from ..problem import AXES, Outputs, Problem, Recalled
 from ..record import report
 
 FORWARD, BACKWARD = 0, 1
@@ -22,7 +22,7 @@ def call_context(
     dtype: torch.dtype, gpu: int, deterministic: bool = False
 ) -> tuple[int, int, int, int, bool, bool]:
     """PyTorch's settings at this moment, for a call on that GPU, or on the CPU if it is -1."""
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    deterministic = deterministic or is_deterministic()
     if gpu < 0:
         return _NATIVE_DTYPES[dtype], gpu, 0, torch.get_num_threads(), deterministic, False
     # Unlike `allow_tf32`, `fp32_precision` answers whichever of the two APIs set the switch.
@@ -51,7 +51,16 @@ def first_residual_plane(problem: Problem) -> int:
     return 4 if problem.wants_row_max else 2
 
 
+def output_layouts(problem: Problem) -> Outputs:
+    out, statistics = ((shape, contiguous_strides(shape)) for shape in output_shapes(problem))
+    return problem.q.get_device(), (*out, problem.q.dtype), (*statistics, torch.float32)
+
+
 def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
+    if type(problem) is Recalled:
+        gpu, out_layout, statistics_layout = problem.known.outputs
+        allocate = allocator_on(gpu)
+        return allocate(*out_layout), allocate(*statistics_layout)
     out, statistics = output_shapes(problem)
     empty = problem.q.new_empty
     return empty(*out), empty(*statistics, dtype=torch.float32)
@@ -90,7 +99,7 @@ def _like(tensor: Any) -> Tensor:
 
 
 def allocate_workspace(like: Tensor, size: int) -> Tensor:
-    return like.new_empty(size, dtype=torch.uint8)
+    return allocator_on(like.get_device())((size,), (1,), torch.uint8)
 
 
 def launch(

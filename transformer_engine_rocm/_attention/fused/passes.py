@@ -14,7 +14,16 @@ from torch import Tensor
 from ..._base.extension import native
 from ..._base.internals import exists_only_in_dispatcher
 from ..._base.tracing import is_eager
-from ..problem import CK_FAMILY, DIFFERENTIABLE_COUNT, NATIVE_FAMILY, TENSOR_COUNT, Problem, Result
+from ..problem import (
+    CK_FAMILY,
+    DIFFERENTIABLE_COUNT,
+    NATIVE_FAMILY,
+    TENSOR_COUNT,
+    Problem,
+    Recalled,
+    Result,
+    problem_of,
+)
 from . import launch, operators
 from .dropout import dropout_state, traced_dropout_state
 from .fp8_launch import launch_fp8
@@ -81,21 +90,24 @@ def _launch(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]
     return launch.launch(problem._replace(q=q, k=k, v=v), direction, buffers)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors = inputs[:TENSOR_COUNT]
-    if tensors[_Q8] is not None:  # The 16-bit q, k and v are let go.
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], count: int = TENSOR_COUNT
+) -> None:
+    """No tensor comes after `count` inputs. Even a None takes time to save."""
+    tensors = inputs[:count]
+    if inputs[_Q8] is not None:  # The 16-bit q, k and v are let go.
         tensors = (None, None, None, *tensors[3:])
     ctx.save_for_backward(*output, *tensors)
-    ctx.settings = inputs[TENSOR_COUNT:]
+    ctx.other_fields = inputs[count:]
 
 
 def _differentiate(
     ctx: Any, d_out: Tensor, d_statistics: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     out, statistics, *tensors = ctx.saved_tensors
-    if tensors[_Q8] is not None:
+    if tensors[0] is None:
         tensors[:3] = (out.new_empty(()).expand(each.shape) for each in tensors[_Q8 : _Q8 + 3])
-    problem = Problem(*tensors, *ctx.settings)
+    problem = problem_of((*tensors, *ctx.other_fields))
     check_saved(problem, out, statistics, d_out)
     wanted = list(ctx.needs_input_grad[:DIFFERENTIABLE_COUNT])
     # The kernels would sum a whole batch's rounding errors where the answer is exactly zero.
@@ -154,7 +166,8 @@ class FusedAttention(torch.autograd.Function):
         family = _launch(problem, FORWARD, output)
         if problem.dropout > 0:
             problem = problem._replace(dropout_family=family)
-        _save(ctx, problem, output)
+        count = problem.known.tensor_count if type(problem) is Recalled else TENSOR_COUNT
+        _save(ctx, problem, output, count)
         return output if problem.wants_lse or problem.wants_row_max else output[0]
 
     backward = staticmethod(_differentiate)
@@ -165,7 +178,7 @@ _apply: Any = super(torch.autograd.Function, FusedAttention).apply
 
 
 def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*fields)
+    problem = problem_of(fields)
     outputs = allocate_outputs(problem)
     _launch(problem, FORWARD, outputs)
     return outputs
@@ -174,7 +187,7 @@ def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:
 def _backward_operator(*arguments: Any) -> tuple[Tensor, ...]:
     gradients = _backward_shapes(*arguments)
     buffers = (*arguments[_FIELD_COUNT:-1], *_only_wanted(gradients, arguments[-1]))
-    _launch(Problem(*arguments[:_FIELD_COUNT]), BACKWARD, buffers)
+    _launch(problem_of(arguments[:_FIELD_COUNT]), BACKWARD, buffers)
     return gradients
 
 

@@ -11,8 +11,8 @@ from ..._attention import (
     Problem,
     Result,
     autocast_input,
-    describe,
     parse_mask_type,
+    recall,
     resolve_window,
     with_pages,
 )
@@ -51,10 +51,10 @@ def check_ignores_positions(
         )
 
 
-def describe_step(cache: object, layer_number: int, *arguments: Any, **options: Any) -> Problem:
+def describe_step(cache: object, layer_number: int, q: Tensor, options: dict[str, Any]) -> Problem:
     """`describe`, with the layer's cache for the keys and values, and with the cache's lengths."""
     try:
-        return _describe_step(cache, layer_number, *arguments, **options)
+        return _describe_step(cache, layer_number, q, options)
     except BaseException:
         if isinstance(cache, InferenceParams):
             cache._stores.failed.add(layer_number)
@@ -62,7 +62,7 @@ def describe_step(cache: object, layer_number: int, *arguments: Any, **options: 
 
 
 def _describe_step(
-    inference_params: object, layer_number: int, q: Tensor, *new: Tensor, **options: Any
+    inference_params: object, layer_number: int, q: Tensor, options: dict[str, Any]
 ) -> Problem:
     q_format = options["q_format"]
     cache = _checked(inference_params, "query_layer", q, q_format)
@@ -93,7 +93,7 @@ def _describe_step(
     view = cache._view(layer_number, batch)
     options["cu_seqlens"] = view.cu_seqlens_q, view.cu_seqlens_kv, None, None
     options["kv_format"], options["max_seqlen_kv"] = "bshd", None
-    problem = describe(q, view.k, view.v, **options)
+    problem = recall(q, view.k, view.v, options)
     if problem.max_seqlen_q is not None and not torch.compiler.is_compiling():
         check_integer("max_seqlen_q", problem.max_seqlen_q, cache._tokens.longest)
     if problem.needs_backward:
