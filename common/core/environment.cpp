@@ -29,13 +29,17 @@ constexpr auto kStarts = [] {
   return starts;
 }();
 
+// Without measuring the entry: a GPU's container has dozens of long ones that start with NV.
+bool starts_with(const char* entry, const char* start) {
+  while (*start != '\0' && *start == *entry) ++start, ++entry;
+  return *start == '\0';
+}
+
 void read_entries(std::string& entries) {
   entries.clear();
   for (char** next = environ; next != nullptr && *next != nullptr; ++next) {
     const char *entry = *next, *start = kStarts[uint8_t(entry[0])];
-    if (start != nullptr && start[1] == entry[1] && std::string_view(entry).starts_with(start)) {
-      entries.append(entry) += '\0';
-    }
+    if (start != nullptr && starts_with(entry, start)) entries.append(entry) += '\0';
   }
 }
 
