@@ -8,6 +8,8 @@ layers, so that none finds its own in the L2 cache.
 from __future__ import annotations
 
 import argparse
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +23,7 @@ import transformer_engine_rocm.pytorch as te
 _STORES = ("tensors", "contiguous", "paged")
 _BYTES_IN_ROTATION = 1 << 29
 _STEPS_IN_A_ROUND = 16
+_HOST_ROUNDS = 20
 _LARGEST_ERROR = 0.02
 
 Step = Callable[[], Tensor]
@@ -125,6 +128,18 @@ def _seconds(work: Callable[[], object]) -> float:
     return float(do_bench(work, return_mode="median")) / 1e3
 
 
+def _host_seconds(steps: Sequence[Step]) -> float:
+    """The host's time for an eager step, in the best of rounds that never fill the GPU's queue."""
+    best = math.inf
+    for _ in range(_HOST_ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for n in range(_STEPS_IN_A_ROUND):
+            steps[n % len(steps)]()
+        best = min(best, time.perf_counter() - start)
+    return best / _STEPS_IN_A_ROUND
+
+
 def _eager_and_graph_seconds(steps: Sequence[Step]) -> tuple[float, float]:
     count = max(_STEPS_IN_A_ROUND, len(steps))
 
@@ -150,6 +165,7 @@ def copy_bandwidth() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="+", choices=_STORES, default=_STORES)
+    parser.add_argument("--shapes", type=int, metavar="N", help="only the first N")
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--backend", help="by default the selector's choice")
     args = parser.parse_args()
@@ -159,13 +175,14 @@ def main() -> None:
     copy = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}: a copy moves {copy / 1e12:.2f} TB/s")
     print(
-        "batch queries   keys     heads   MiB store       eager us of copy  graph us of copy kernel"
+        "batch queries   keys     heads   MiB store        host us"
+        "  eager us of copy  graph us of copy kernel"
     )
-    for shape in SHAPES:
+    for shape in SHAPES[: args.shapes]:
         for store in args.stores:
             with te.record_attention() as calls:
                 steps = _layer_steps(shape, store, args.page_size, args.backend)
-            figures = " ".join(
+            figures = f"{_host_seconds(steps) * 1e6:9.1f} " + " ".join(
                 f"{seconds * 1e6:9.1f} {shape.kv_bytes / seconds / copy:7.0%}"
                 for seconds in _eager_and_graph_seconds(steps)
             )
