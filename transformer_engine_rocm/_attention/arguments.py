@@ -27,6 +27,7 @@ from .padding import (
     padding_masks,
     within_lengths,
 )
+from .pages import with_pages
 from .problem import AXES, BACKENDS, DTYPES, TENSOR_COUNT, Problem, problem_of
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
@@ -71,10 +72,12 @@ def describe(
     module_shape: tuple[int, ...] | None = None,
     is_cross: bool = False,
     key_shares: int = 1,
+    pages: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Problem:
     """A module passes its (heads, KV heads, K head size, V head size), and gets merged heads.
 
     If k and v are one of `key_shares` ranks' shares, a bias or a mask spans the keys of all.
+    With `pages`, which are K, V and their table, k and v are stand-ins for them.
     Every call pays for this function, so an absent feature costs one test here and no more.
     """
     names = _FUNCTION_INPUTS if module_shape is None else _MODULE_INPUTS
@@ -178,7 +181,8 @@ def describe(
         wants_lse,
         wants_row_max,
     )
-    return problem_of(tensors + _ADDED_LATER + settings + _SET_LATER)
+    problem = problem_of(tensors + _ADDED_LATER + settings + _SET_LATER)
+    return problem if pages is None else with_pages(problem, *pages)
 
 
 def check_softcap(softcap: float) -> float:

@@ -59,5 +59,6 @@ def _images_of(dtype: str, stages: int) -> Iterator[Image]:
         for kernel in ("activation_forward", "activation_backward"):
             yield Image("activation", kernel, variant, dtype, 128, strip | {"GATED": bool(variant)})
 
+    yield Image("cache", "cache_store", "", dtype, 128, tile(1024, 128))
     yield Image("dropout", "dropout_add", "", dtype, 128, strip)
     yield Image("parts", "sum_partials", "", dtype, 256, tile(8192, 16))

@@ -1,6 +1,7 @@
 """What the attention modules do differently when they are given a KV cache."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +15,6 @@ from ..._attention import (
     parse_mask_type,
     recall,
     resolve_window,
-    with_pages,
 )
 from ..._base.checks import check_integer
 from ..._base.internals import is_any_autocast_enabled
@@ -93,12 +93,11 @@ def _describe_step(
     view = cache._view(layer_number, batch)
     options["cu_seqlens"] = view.cu_seqlens_q, view.cu_seqlens_kv, None, None
     options["kv_format"], options["max_seqlen_kv"] = "bshd", None
+    options["pages"] = view.pages
     problem = recall(q, view.k, view.v, options)
     if problem.max_seqlen_q is not None and not torch.compiler.is_compiling():
         check_integer("max_seqlen_q", problem.max_seqlen_q, cache._tokens.longest)
-    if problem.needs_backward:
-        problem = problem._replace(needs_backward=False)
-    return problem if view.pages is None else with_pages(problem, *view.pages)
+    return problem._replace(needs_backward=False) if problem.needs_backward else problem
 
 
 def attend_step(
@@ -112,13 +111,14 @@ def attend_step(
     """Stores the new keys and values of a `DotProductAttention`, and runs what it described."""
     layer = module.layer_number
     is_repeat = torch.compiler.is_compiling() or layer in cache._stores.done
+    has_gradients = torch.is_grad_enabled()
     try:
         if is_any_autocast_enabled():
             new_k, new_v = (
                 autocast_input(x) if isinstance(x, Tensor) else x for x in (new_k, new_v)
             )
         cache._check_new(("key_layer", "value_layer"), new_k, new_v, problem.q.shape[:-2])
-        with torch.no_grad():
+        with torch.no_grad() if has_gradients else nullcontext():
             cache._store(layer, module, (new_k, new_v), problem.q_format, problem.max_seqlen_q)
             out, lse, row_max = attend(problem)
     except BaseException:
@@ -126,7 +126,7 @@ def attend_step(
             cache._stores.done.pop(layer, None)
             cache._stores.failed.add(layer)
         raise
-    if torch.is_grad_enabled():
+    if has_gradients:
         inputs = (problem.q, new_k, new_v, problem.bias, module.softmax_offset)
         out = _WithoutGradient.apply(out, *inputs)  # type: ignore[no-untyped-call]
     return out, lse, row_max

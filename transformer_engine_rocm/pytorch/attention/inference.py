@@ -22,13 +22,13 @@ from ..module._base import resolve_device
 from ._page_pool import PagePool
 from ._step_stores import NO_MODULE, StepStores, Store, check_repeat, handle_of
 from ._step_tokens import StepLayout, StepTokens
+from ._store_rows import Pair, store_rows
 
 __all__ = ["InferenceParams"]
 
 _FORMATS = ("bshd", "sbhd", "thd")
 # Enough of a step's tokens to tell it from another.
 _SAMPLED_TOKENS = 16
-_Pair = tuple[Tensor, Tensor]  # Keys and values
 
 
 class CacheView(NamedTuple):
@@ -270,7 +270,7 @@ class InferenceParams:
         return k[:-1].view(shape), v[:-1].view(shape)
 
     def _store(
-        self, layer: int, module: object, new: _Pair, qkv_format: str, max_seqlen_q: int | None
+        self, layer: int, module: object, new: Pair, qkv_format: str, max_seqlen_q: int | None
     ) -> None:
         if torch.compiler.is_compiling():
             torch.ops.transformer_engine_rocm.store_step(
@@ -281,7 +281,7 @@ class InferenceParams:
             self._write(layer, store, self._rows[layer], new, qkv_format)
 
     def _store_compiled(
-        self, layer: int, cache: _Pair, new: _Pair, qkv_format: str, max_seqlen_q: int | None
+        self, layer: int, cache: Pair, new: Pair, qkv_format: str, max_seqlen_q: int | None
     ) -> None:
         """Runs in a compiled graph, and makes the checks that depend on the step."""
         self._check_tokens("key_layer", new[0], qkv_format, (self.dtype,))
@@ -289,7 +289,7 @@ class InferenceParams:
             check_integer("max_seqlen_q", max_seqlen_q, self._tokens.longest)
         self._write(layer, Store(NO_MODULE, new[0].shape, True), cache, new, qkv_format)
 
-    def _write(self, layer: int, store: Store, cache: _Pair, new: _Pair, qkv_format: str) -> None:
+    def _write(self, layer: int, store: Store, cache: Pair, new: Pair, qkv_format: str) -> None:
         (k, v), (new_k, new_v) = cache, new
         stores, captured = self._stores, is_captured(k)
         rows = self._tokens.find(self._layout, new_k, qkv_format)[0]
@@ -301,8 +301,7 @@ class InferenceParams:
                 is_exact = (earlier.shape, earlier.is_compiled) == (store.shape, store.is_compiled)
                 check_repeat(layer, rows, ((k, new_k), (v, new_v)), is_exact)
                 return
-        k.index_put_((rows,), new_k)
-        v.index_put_((rows,), new_v)
+        store_rows(cache, new, rows)
         if not captured:
             stores.done[layer] = store
 

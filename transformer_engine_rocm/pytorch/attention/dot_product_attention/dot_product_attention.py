@@ -208,7 +208,7 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
         """
         keep_settings(self)
         try:
-            if inference_params is not None or fp8_output:
+            if fp8_output or (inference_params is not None and self._context is not None):
                 self._refuse_unimplemented(fp8_output)
             if qkv_format is None:
                 qkv_format = self.qkv_format
