@@ -22,7 +22,12 @@ from ._attention import Problem
 # descales, which may be None in a question.
 _Context: TypeAlias = tuple[int, int, int, int, bool, bool, *tuple[Any, ...]]
 
+_Table: TypeAlias = tuple[
+    bytes, bool, bool, str, list[tuple[str, str]], dict[str, str], dict[str, int]
+]
+
 FLAG_NAMES: tuple[str, ...]
+KERNEL_SET: int  # Of common/core/added_kernels.h
 
 class NoBackendError(ValueError): ...
 
@@ -66,9 +71,7 @@ def cast_to_fp8(
     """Casts the problem's q to the context's FP8 dtype of q, and writes its descale of q."""
 
 def fp8_family(context: _Context, /) -> int: ...
-def tables(
-    context: _Context, /
-) -> tuple[str, str, list[tuple[bytes, bool, bool, str, list[tuple[str, str]], dict[str, str]]]]:
+def tables(context: _Context, /) -> tuple[str, str, list[_Table]]:
     """The context's device and its tables, read anew, as `_commands/tables.py` names them."""
 
 def layer_image(image: str, context: _Context, /) -> tuple[int, int, int, int] | None:

@@ -7,6 +7,7 @@
 #include <pybind11/stl.h>
 
 #include "api/run.h"
+#include "core/added_kernels.h"
 #include "core/environment.h"
 #include "core/errors.h"
 #include "core/routes.h"
@@ -149,10 +150,13 @@ py::tuple described(const Table& table) {
   for (const auto& [name, value] : table.file.header) {
     header.append(py::make_tuple(decoded(name), decoded(value)));
   }
-  py::dict rows;
-  for (const auto& [kind, row] : table.file.rows) rows[py::str(row.kind)] = row.times;
+  py::dict rows, kernel_sets;
+  for (const auto& [kind, row] : table.file.rows) {
+    rows[py::str(row.kind)] = row.times;
+    kernel_sets[py::str(row.kind)] = row.kernel_set;
+  }
   return py::make_tuple(py::bytes(table.path), table.is_shipped, table.exists,
-                        decoded(table.complaint), header, rows);
+                        decoded(table.complaint), header, rows, kernel_sets);
 }
 
 py::tuple tables(const py::tuple& context) {
@@ -188,6 +192,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("launch_layer", launch_layer);
   module.def("environment", [] { return py::bytes(environment_entries()); });
   module.def("flags", flags);
+  module.attr("KERNEL_SET") = kKernelSet;
   module.attr("FLAG_NAMES") = py::tuple(py::cast(flag_names()));
 }
 

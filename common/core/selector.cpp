@@ -11,8 +11,6 @@
 namespace te_rocm {
 namespace {
 
-std::optional<Selection> first_to_accept(const Call& call);
-
 // The backward of a forward, with every gradient wanted and laid out like its input.
 Problem backward_of(const Problem& forward, NVTEAttnDropoutFamily family) {
   const auto like = [](auto view) {
@@ -39,7 +37,7 @@ Problem backward_of(const Problem& forward, NVTEAttnDropoutFamily family) {
 void refuse_unless_backward_follows(const Backend& backend, const Call& forward, Plan& plan) {
   const Problem problem = backward_of(forward.problem, backend.dropout_family());
   const Call backward{problem, NVTE_ATTN_BACKWARD, forward.flags};
-  if (first_to_accept(backward)) return;
+  if (first_to_accept(ordering_of(backward).order, backward)) return;
   for (const Verdict& verdict : explain(backward)) {
     plan.refusals.push_back(concat("no backward can follow on ", backend_name(verdict.name), " (",
                                    join(verdict.plan.refusals, "; "), ")"));
@@ -73,20 +71,6 @@ Plan plan_on(const Backend& backend, const Call& call) {
   return plan;
 }
 
-// Runs at every call, so it collects no reasons.
-std::optional<Selection> first_to_accept(const Call& call) {
-  for (const NVTEAttnBackend name : ordering_of(call).order) {
-    if (exclusion(name, call) != nullptr) continue;
-    for (const Route& route : routes_of(name, call.problem).all) {
-      const Backend* backend = route.find();
-      if (backend == nullptr) continue;
-      Plan plan = plan_on(*backend, call);
-      if (plan.refusals.empty()) return Selection{name, backend, std::move(plan)};
-    }
-  }
-  return std::nullopt;
-}
-
 // The plan of the first route that accepts, or else of the last, with the reasons of those before.
 Plan plan_under(NVTEAttnBackend name, const Call& call) {
   const auto [routes, absence] = routes_of(name, call.problem);
@@ -116,8 +100,22 @@ Plan plan_under(NVTEAttnBackend name, const Call& call) {
 
 }  // namespace
 
+// Runs at every call, so it collects no reasons.
+std::optional<Selection> first_to_accept(const BackendOrder& order, const Call& call) {
+  for (const NVTEAttnBackend name : order) {
+    if (exclusion(name, call) != nullptr) continue;
+    for (const Route& route : routes_of(name, call.problem).all) {
+      const Backend* backend = route.find();
+      if (backend == nullptr) continue;
+      Plan plan = plan_on(*backend, call);
+      if (plan.refusals.empty()) return Selection{name, backend, std::move(plan)};
+    }
+  }
+  return std::nullopt;
+}
+
 Selection select(const Call& call) {
-  if (std::optional<Selection> selection = first_to_accept(call)) return *std::move(selection);
+  if (auto selection = first_to_accept(ordering_of(call).order, call)) return *std::move(selection);
   throw NoBackendError(concat("No fused attention backend can run this ", pass_name(call.pass), ":",
                               describe(explain(call))));
 }

@@ -1,10 +1,12 @@
 // The only place that chooses a fused kernel.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/backend.h"
+#include "core/routes.h"
 
 namespace te_rocm {
 
@@ -24,7 +26,10 @@ struct Verdict {
 // NoBackendError.
 Selection select(const Call& call);
 
-// The same for a validated cast. No flag turns a cast off.
+// The first in that order, if any.
+std::optional<Selection> first_to_accept(const BackendOrder& order, const Call& call);
+
+// As select(), for a validated cast. No flag turns a cast off.
 Selection select_cast(const Problem& cast);
 
 // Every backend's answer, in order of preference.

@@ -16,6 +16,7 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr const char* kVersion = "1";
+constexpr std::string_view kKernelSetName = "kernel_set";
 constexpr std::string_view kHeaderNames[] = {"version", "device", "measured_on", "release",
                                              "command"};
 // Room for a row of every kind, and for the longest command.
@@ -86,7 +87,7 @@ BackendOrder completed(std::vector<NVTEAttnBackend> listed) {
   return order;
 }
 
-void add_row(TableFile& table, std::string_view line) {
+void add_row(TableFile& table, std::string_view line, size_t kernel_set) {
   const size_t arrow = line.find("->");
   const Words times = arrow == line.npos ? Words() : fields_of(line.substr(arrow + 2));
   if (times.empty()) {
@@ -99,8 +100,16 @@ void add_row(TableFile& table, std::string_view line) {
     require(std::ranges::count(listed, backend) == 0, backend_name(backend), " is listed twice");
     listed.push_back(backend);
   }
-  const TableRow row{completed(listed), kind.text(), join(times, " ")};
+  const TableRow row{completed(listed), kind.text(), join(times, " "), kernel_set};
   require(table.rows.emplace(kind, row).second, "an earlier line has the same kind");
+}
+
+size_t kernel_set_of(std::string_view text) {
+  size_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  require(error == std::errc() && end == text.data() + text.size(), "kernel_set is ", quote(text),
+          "; expected a number");
+  return number;
 }
 
 bool is_header_name(std::string_view name) { return std::ranges::count(kHeaderNames, name) > 0; }
@@ -110,7 +119,7 @@ std::optional<std::string> name_of(std::string_view line) {
   const size_t colon = line.find(':');
   if (colon == line.npos) return std::nullopt;
   std::string name = lowercase(trimmed(line.substr(0, colon)));
-  if (is_header_name(name)) return name;
+  if (is_header_name(name) || name == kKernelSetName) return name;
   if (name == "pass" || !words_of(line)[0].ends_with(':')) return std::nullopt;
   return name;
 }
@@ -136,6 +145,7 @@ TableFile read_table(const std::string& path) {
   const std::string text = contents_of(path);
   TableFile table;
   bool has_ended = false;
+  size_t kernel_set = 0;
   for (size_t start = 0, number = 1; start < text.size(); ++number) {
     const size_t end = std::min(text.find('\n', start), text.size());
     const std::string_view line = trimmed({&text[start], end - start});
@@ -148,12 +158,14 @@ TableFile read_table(const std::string& path) {
         bad_argument("expected 'version: ", kVersion, "'; found ", quote(line));
       }
       require(!has_ended, "it comes after 'end'");
-      if (name) {
+      if (name == kKernelSetName) {
+        kernel_set = kernel_set_of(without_comment(line.substr(line.find(':') + 1)));
+      } else if (name) {
         add_header_field(table, *name, line.substr(line.find(':') + 1));
       } else if (lowercase(without_comment(line)) == "end") {
         has_ended = true;
       } else {
-        add_row(table, without_comment(line));
+        add_row(table, without_comment(line), kernel_set);
       }
     } catch (const std::invalid_argument& error) {
       bad_argument("line ", number, ": ", error.what());

@@ -15,6 +15,7 @@ struct TableRow {
   BackendOrder order;  // Complete: backends that the row does not list have their place too.
   std::string kind;    // In its one canonical spelling.
   std::string times;   // "aotriton=12.5us ck-v3=40.0us"
+  size_t kernel_set;   // See added_kernels.h.
 };
 
 struct TableFile {

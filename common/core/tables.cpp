@@ -2,12 +2,15 @@
 
 #include <filesystem>
 #include <mutex>
+#include <ranges>
 #include <set>
 #include <tuple>
 
+#include "core/added_kernels.h"
 #include "core/environment.h"
 #include "core/errors.h"
 #include "core/log.h"
+#include "core/selector.h"
 #include "core/text.h"
 #include "runtime/gpu_runtime.h"
 #include "runtime/image_file.h"
@@ -102,6 +105,13 @@ const std::vector<Table>& cached_tables(int gpu, const Flags& flags) {
   return last->second;
 }
 
+// Whether the row would replace an order that leads to a kernel which it has not measured.
+bool keeps_out_newer_kernel(const TableRow& row, const BackendOrder& order, const Call& call) {
+  if (row.kernel_set >= kKernelSet || row.order == order) return false;
+  const std::optional<Selection> selection = first_to_accept(order, call);
+  return selection && is_newer(selection->plan.kernel, row.kernel_set);
+}
+
 }  // namespace
 
 DeviceTables inspect_tables(int gpu) { return find_tables(gpu, read_flags()); }
@@ -114,14 +124,16 @@ Ordering ordering_of(const Call& call) {
   if (tables.empty()) return {kPreferenceOrder};
 
   const CallKind kind(call);
-  for (const Table& table : tables) {
+  Ordering ordering{kPreferenceOrder};
+  for (const Table& table : tables | std::views::reverse) {
     const auto found = table.file.rows.find(kind);
     if (found == table.file.rows.end()) continue;
     const TableRow& row = found->second;
-    if (row.order == kPreferenceOrder) break;
-    return {row.order, &table, &row};
+    if (keeps_out_newer_kernel(row, ordering.order, call)) continue;
+    ordering =
+        row.order == kPreferenceOrder ? Ordering{row.order} : Ordering{row.order, &table, &row};
   }
-  return {kPreferenceOrder};
+  return ordering;
 }
 
 }  // namespace te_rocm

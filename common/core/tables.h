@@ -27,7 +27,7 @@ struct DeviceTables {
 NVTE_API DeviceTables inspect_tables(int gpu);
 
 struct Ordering {
-  const BackendOrder& order;
+  BackendOrder order;
   // The table that changed the order, and its row; null if none did.
   const Table* table = nullptr;
   const TableRow* row = nullptr;

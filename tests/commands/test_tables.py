@@ -184,6 +184,7 @@ IGNORED = {
     "it is not UTF-8": GOOD.encode("utf-16"),
     "line 4: an earlier line has the same kind": table_text(V2_FIRST, V2_FIRST),
     "line 3: head is '96'; expected one of 64, 128": GOOD.replace("head=64", "head=96"),
+    "line 3: kernel_set is '-1'; expected a number": table_text("kernel_set: -1", V2_FIRST),
     "layout is missing": GOOD.replace("layout=dense", ""),
     "dtype is given twice": GOOD.replace("head=", "dtype=fp16 head="),
     "'batch=2' is no field": GOOD.replace("head=", "batch=2 head="),

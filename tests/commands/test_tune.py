@@ -63,6 +63,15 @@ def test_the_selector_follows_what_was_measured(slow_v3_forward, table, capfd):
     assert os.listdir(table.parent) == [table.name]
 
 
+def test_only_the_rows_that_it_measures_get_todays_kernel_set(table, capfd):
+    Target("ck-v3", "cpu").or_skip()
+    forward, backward = (f"pass={each} {TINY_KIND}" for each in ("forward", "backward"))
+    table.parent.mkdir()
+    table.write_text(table_text(*(f"{kind} -> ck-v2=1us" for kind in (forward, backward))))
+    assert command(capfd, f"{TUNE} {TINY} --forward-only").status == 0
+    assert saved().kernel_sets == {forward: _native.KERNEL_SET, backward: 0}
+
+
 def test_a_spell_of_noise_changes_no_order(table, monkeypatch, capfd):
     Target("ck-v3", "cpu").or_skip()
     medians = iter([(90.0, 20.0), (10.0, 20.0)])

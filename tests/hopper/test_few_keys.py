@@ -1,7 +1,10 @@
 """The backward cuts its sweeps over the queries where few keys would leave the GPU idle."""
 
 import pytest
+import torch
 from judge import Case, check
+
+import transformer_engine_rocm.pytorch as te
 
 CROSS = Case(batch=1, heads=2, kv_heads=1, queries=2500, keys=77, sharpness=2)
 PACKED = {"format": "thd", "mask_type": "padding", "gaps": True, "batch": 3}
@@ -20,3 +23,23 @@ PACKED = {"format": "thd", "mask_type": "padding", "gaps": True, "batch": 3}
 def test_parts_add_up(hopper_target, case):
     _, backward = check(case, hopper_target)
     assert "backward_part" in backward.kernel
+
+
+@pytest.mark.parametrize(("kernel_set", "follows_row"), [("", False), ("kernel_set: 1", True)])
+def test_a_row_from_before_the_kernel_does_not_keep_it_out(
+    hopper_target, tmp_path, monkeypatch, kernel_set, follows_row
+):
+    def explain(keys):
+        q, kv = (
+            torch.empty(rows, 1, 2, 64, dtype=torch.bfloat16, device=hopper_target.device)
+            for rows in (4096, keys)
+        )
+        module = te.DotProductAttention(2, 64, attn_mask_type="no_mask", attention_type="cross")
+        return module.explain(q.requires_grad_(), kv, kv)
+
+    (kind,) = {explain(keys).orders[1].kind for keys in (77, 1000)}
+    lines = ["version: 1", "device: sm_90", kernel_set, f"{kind} -> aotriton=1us ck-v3=2us", "end"]
+    (tmp_path / "table.txt").write_text("\n".join(lines))
+    monkeypatch.setenv("NVTE_BACKEND_TABLE", str(tmp_path / "table.txt"))
+    assert explain(77).backward == ("aotriton" if follows_row else "ck-v3")
+    assert explain(1000).backward == "aotriton"  # No new kernel serves this one.

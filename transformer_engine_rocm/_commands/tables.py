@@ -19,6 +19,7 @@ class Table(NamedTuple):
     complaint: str  # Why it is ignored; empty if it is not.
     header: list[tuple[str, str]]
     rows: dict[str, str]  # For each kind, its backends in order with their times.
+    kernel_sets: dict[str, int]  # For each kind, which kernels there were to measure.
 
     def values_of(self, name: str) -> list[str]:
         return [value for field, value in self.header if field == name]
@@ -37,10 +38,18 @@ def find_tables(device: torch.device) -> DeviceTables:
     return DeviceTables(architecture, model, tables)
 
 
-def write_table(file: BinaryIO, header: list[tuple[str, str]], rows: dict[str, str]) -> None:
+def write_table(
+    file: BinaryIO, header: list[tuple[str, str]], old: Table, measured: dict[str, str]
+) -> None:
+    """The old table's rows, and those that were measured now."""
     lines = [
         f"version: {_VERSION}",
         *(f"{name}: {' '.join(text.split())}" for name, text in header),
     ]
-    lines += ["", *(f"{kind} -> {times}" for kind, times in sorted(rows.items())), "end", ""]
+    rows = old.rows | measured
+    kernel_sets = old.kernel_sets | dict.fromkeys(measured, native.KERNEL_SET)
+    for number in sorted({kernel_sets[kind] for kind in rows}):
+        lines += ["", f"kernel_set: {number}"]
+        lines += [f"{kind} -> {rows[kind]}" for kind in sorted(rows) if kernel_sets[kind] == number]
+    lines += ["end", ""]
     file.write("\n".join(lines).encode(errors="backslashreplace"))

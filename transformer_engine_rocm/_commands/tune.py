@@ -150,7 +150,7 @@ def _save(
             ("release", __version__),
             *(("command", command) for command in commands),
         ]
-        write_table(file, header, table.rows | {kind: _describe(rows[kind]) for kind in rows})
+        write_table(file, header, table, {kind: _describe(rows[kind]) for kind in rows})
 
 
 def run(arguments: argparse.Namespace) -> int:

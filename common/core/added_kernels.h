@@ -1,0 +1,23 @@
+// A table's row says nothing about a kernel that came after it was measured.
+#pragma once
+
+#include <string_view>
+
+namespace te_rocm {
+
+// How the names of kernels start that a backend gained for kinds of call which it took already.
+// Only append: the kernel set of a row is the number of lines that were here when it was measured.
+inline constexpr std::string_view kAddedKernels[] = {
+    "hopper_backward_part_",
+};
+
+inline constexpr size_t kKernelSet = std::size(kAddedKernels);
+
+inline bool is_newer(std::string_view kernel, size_t kernel_set) {
+  for (size_t n = kernel_set; n < kKernelSet; ++n) {
+    if (kernel.starts_with(kAddedKernels[n])) return true;
+  }
+  return false;
+}
+
+}  // namespace te_rocm
