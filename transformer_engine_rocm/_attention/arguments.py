@@ -78,7 +78,7 @@ def describe(
 
     If k and v are one of `key_shares` ranks' shares, a bias or a mask spans the keys of all.
     With `pages`, which are K, V and their table, k and v are stand-ins for them.
-    Every call pays for this function, so an absent feature costs one test here and no more.
+    `recall` keeps the result for like calls, so it depends on no tensor's data or strides.
     """
     names = _FUNCTION_INPUTS if module_shape is None else _MODULE_INPUTS
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
@@ -159,7 +159,7 @@ def describe(
         or (bias is not None and bias.requires_grad)
         or (softmax_offset is not None and softmax_offset.requires_grad)
     )
-    # Keywords would cost every call 2 µs, and Python builds a display of over 30 items slowly.
+    # Keywords would cost 2 µs, and Python builds a display of over 30 items slowly.
     tensors = (q, k, v, bias, softmax_offset, *masks, *sequences, alibi_slopes, rng_state)
     settings = (
         q_format,
