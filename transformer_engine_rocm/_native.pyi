@@ -41,11 +41,11 @@ def run(
 ) -> tuple[str, str, int]:
     """Runs one pass and returns its backend, its kernel and its dropout family."""
 
-def signature(arguments: tuple[object, ...], /) -> tuple[bytes, tuple[Tensor, ...]] | None:
-    """Text that spells out the arguments, and the distinct tensors among them.
+def signature(arguments: tuple[object, ...], /) -> tuple[Any, ...] | None:
+    """Bytes that spell out the arguments, then None, and then the distinct tensors among them.
 
-    It has each number and string with its type, through tuples and dicts of keywords. Of a tensor
-    it has the shape, dtype, device and `requires_grad`, and where else it is given. The result is
+    They have each number and string with its type, within tuples too. Of a tensor they have the
+    shape, dtype, device and `requires_grad`, and where else it is given. The result is
     None if an argument is anything else: a subclass, a negated view, or a tensor of one element,
     which may be read as a number.
     """

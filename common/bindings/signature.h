@@ -13,11 +13,15 @@ class Signature {
   static py::object of(py::handle arguments) {
     Signature signature;
     if (!signature.add(arguments.ptr())) return py::none();
-    py::tuple tensors(signature.tensor_count_);
-    for (size_t n = 0; n < signature.tensor_count_; ++n) {
-      PyTuple_SET_ITEM(tensors.ptr(), n, Py_NewRef(signature.tensors_[n]));
-    }
-    return py::make_tuple(py::bytes(signature.text_.data(), signature.size_), std::move(tensors));
+    py::tuple result(2 + signature.tensor_count_);
+    size_t place = 0;
+    const auto put = [&](py::handle item) {
+      PyTuple_SET_ITEM(result.ptr(), place++, Py_NewRef(item.ptr()));
+    };
+    put(py::bytes(signature.text_.data(), signature.size_));
+    put(Py_None);
+    std::for_each_n(signature.tensors_.begin(), signature.tensor_count_, put);
+    return result;
   }
 
  private:
@@ -43,19 +47,7 @@ class Signature {
       return write('t', count) &&
              std::all_of(items, items + count, [this](PyObject* item) { return add(item); });
     }
-    return PyDict_CheckExact(value) ? add_keywords(value) : add_tensor(value);
-  }
-
-  // The names are the package's own few, so one hash tells their lists apart.
-  bool add_keywords(PyObject* keywords) {
-    if (!write('k', PyDict_GET_SIZE(keywords))) return false;
-    uint64_t names = 0;
-    PyObject *name, *value;
-    for (Py_ssize_t place = 0; PyDict_Next(keywords, &place, &name, &value);) {
-      if (!PyUnicode_CheckExact(name) || !add(value)) return false;
-      names = names * 31 + PyObject_Hash(name);
-    }
-    return write(names);
+    return add_tensor(value);
   }
 
   bool add_tensor(PyObject* tensor) {

@@ -1,5 +1,7 @@
 """The one description of an attention call that every backend receives."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import torch
@@ -91,19 +93,23 @@ class Problem(NamedTuple):
 
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # With shape and strides
-# The GPU's index or -1, and the layouts of the fused forward's output and statistics
-Outputs: TypeAlias = tuple[int, Layout, Layout]
 
 
-class Known(NamedTuple):
-    outputs: Outputs
-    tensor_count: int  # No tensor comes after so many fields.
+@dataclasses.dataclass(frozen=True, slots=True)
+class Memory:
+    """What `recall` keeps of a call."""
+
+    pick_tensors: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # The fields up to the last tensor
+    other_fields: tuple[Any, ...]
+    gpu: int  # -1 for the CPU
+    out: Layout
+    statistics: Layout
 
 
 class Recalled(Problem):
     """An eager call like an earlier one. What `_replace` makes of it is a plain `Problem`."""
 
-    known: Known
+    memory: Memory
     _make = Problem._make  # type: ignore[assignment]
 
 

@@ -4,52 +4,42 @@ It is `describe` that checks and decides. A call that it refuses is never rememb
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._base.extension import native
 from .._base.internals import is_any_autocast_enabled
 from .._base.tracing import is_eager
-from .arguments import describe
+from .arguments import OPTIONS, describe
 from .fused.launch import output_layouts
-from .problem import TENSOR_COUNT, Known, Problem, Recalled
+from .problem import TENSOR_COUNT, Memory, Problem, Recalled
 
 _MOST_CALLS = 512  # Packed batches have a new shape in each step.
-
-
-class _Memory(NamedTuple):
-    constants: tuple[Any, ...]
-    pick_fields: Callable[[tuple[Any, ...]], Any]  # From the call's tensors, then the constants
-    known: Known
-
+_WINDOW = OPTIONS.index("window_size") + 3
 
 # By signature. It holds no tensor, and None stands for a call that has to be described every time.
-_memories: dict[bytes, _Memory | None] = {}
+_memories: dict[bytes, Memory | None] = {}
 
 
-def recall(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
-    """`describe(q, k, v, **options)`."""
+def recall(*arguments: Any) -> Problem:
+    """`describe(*arguments)`. They go by position, as so many keywords take over a microsecond."""
     if not is_eager():
-        return describe(q, k, v, **options)
+        return describe(*arguments)
     autocast = is_any_autocast_enabled() and _autocast_dtypes()
-    signed = native.signature((q, k, v, options, torch.is_grad_enabled(), autocast))
+    signed = native.signature((arguments, torch.is_grad_enabled(), autocast))
     if signed is None:
-        return describe(q, k, v, **options)
-    signature, tensors = signed
-    memory = _memories.get(signature)
+        return describe(*arguments)
+    memory = _memories.get(signed[0])
     if memory is None:
-        described = describe(q, k, v, **options)
-        if signature not in _memories:
+        described = describe(*arguments)
+        if signed[0] not in _memories:
             if len(_memories) >= _MOST_CALLS:
                 _memories.clear()
-            _memories[signature] = _memory_of(described, tensors, options.get("window_size"))
+            _memories[signed[0]] = _memory_of(described, signed, arguments[_WINDOW])
         return described
-    constants, pick_fields, known = memory
-    problem = tuple.__new__(Recalled, pick_fields(tensors + constants))
-    problem.known = known
+    problem = tuple.__new__(Recalled, memory.pick_tensors(signed) + memory.other_fields)
+    problem.memory = memory
     return problem
 
 
@@ -60,13 +50,11 @@ def _autocast_dtypes() -> tuple[str | bool, ...]:
     )
 
 
-def _memory_of(problem: Problem, tensors: tuple[Tensor, ...], window: object) -> _Memory | None:
+def _memory_of(problem: Problem, signed: tuple[Any, ...], window: object) -> Memory | None:
     """None if describing the call makes a tensor, or warns that it reads the window otherwise."""
-    places = {id(each): place for place, each in enumerate((*tensors, None))}
-    found = [places.get(id(field), -1) for field in problem[:TENSOR_COUNT]]
+    count = 1 + max(place for place in range(TENSOR_COUNT) if problem[place] is not None)
+    places = {id(each): place for place, each in enumerate(signed)}
+    found = [places.get(id(field), -1) for field in problem[:count]]
     if -1 in found or window not in (None, (problem.window_left, problem.window_right)):
         return None
-    constants = (None, *problem[TENSOR_COUNT:])
-    pick_fields = operator.itemgetter(*found, *range(len(places), len(tensors) + len(constants)))
-    last = max(place for place in range(TENSOR_COUNT) if problem[place] is not None)
-    return _Memory(constants, pick_fields, Known(output_layouts(problem), last + 1))
+    return Memory(operator.itemgetter(*found), problem[count:], *output_layouts(problem))

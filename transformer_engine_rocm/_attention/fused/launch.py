@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._base.extension import native
 from ..._base.internals import allocator_on, current_stream, is_deterministic
 from ..._base.views import contiguous_strides, tiled_size
-from ..problem import AXES, Outputs, Problem, Recalled
+from ..problem import AXES, Layout, Problem, Recalled
 from ..record import report
 
 FORWARD, BACKWARD = 0, 1
@@ -51,16 +51,17 @@ def first_residual_plane(problem: Problem) -> int:
     return 4 if problem.wants_row_max else 2
 
 
-def output_layouts(problem: Problem) -> Outputs:
+def output_layouts(problem: Problem) -> tuple[int, Layout, Layout]:
+    """With the GPU's index, or -1, before them."""
     out, statistics = ((shape, contiguous_strides(shape)) for shape in output_shapes(problem))
     return problem.q.get_device(), (*out, problem.q.dtype), (*statistics, torch.float32)
 
 
 def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
     if type(problem) is Recalled:
-        gpu, out_layout, statistics_layout = problem.known.outputs
-        allocate = allocator_on(gpu)
-        return allocate(*out_layout), allocate(*statistics_layout)
+        memory = problem.memory
+        allocate = allocator_on(memory.gpu)
+        return allocate(*memory.out), allocate(*memory.statistics)
     out, statistics = output_shapes(problem)
     empty = problem.q.new_empty
     return empty(*out), empty(*statistics, dtype=torch.float32)

@@ -90,15 +90,14 @@ def _launch(problem: Problem, direction: int, buffers: tuple[Tensor | None, ...]
     return launch.launch(problem._replace(q=q, k=k, v=v), direction, buffers)
 
 
-def _save(
-    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], count: int = TENSOR_COUNT
-) -> None:
-    """No tensor comes after `count` inputs. Even a None takes time to save."""
-    tensors = inputs[:count]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    # Even a None takes time to save.
+    others = inputs.memory.other_fields if type(inputs) is Recalled else inputs[TENSOR_COUNT:]
+    tensors = inputs[: -len(others)]
     if inputs[_Q8] is not None:  # The 16-bit q, k and v are let go.
         tensors = (None, None, None, *tensors[3:])
     ctx.save_for_backward(*output, *tensors)
-    ctx.other_fields = inputs[count:]
+    ctx.other_fields = others
 
 
 def _differentiate(
@@ -166,8 +165,7 @@ class FusedAttention(torch.autograd.Function):
         family = _launch(problem, FORWARD, output)
         if problem.dropout > 0:
             problem = problem._replace(dropout_family=family)
-        count = problem.known.tensor_count if type(problem) is Recalled else TENSOR_COUNT
-        _save(ctx, problem, output, count)
+        _save(ctx, problem, output)
         return output if problem.wants_lse or problem.wants_row_max else output[0]
 
     backward = staticmethod(_differentiate)
