@@ -67,7 +67,9 @@ def allocate_outputs(problem: Problem) -> tuple[Tensor, Tensor]:
     return empty(*out), empty(*statistics, dtype=torch.float32)
 
 
-def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor | None]:
+def allocate_gradients(
+    problem: Problem, wanted: Sequence[bool], is_eager: bool = False
+) -> list[Tensor | None]:
     """Buffers for q, k, v, bias and softmax_offset. Inputs that tile one buffer get one buffer."""
     gradients: list[Tensor | None] = [None] * len(wanted)
     # If k and v tile a buffer, they cannot both start it. Asking only that is much cheaper.
@@ -80,7 +82,7 @@ def allocate_gradients(problem: Problem, wanted: Sequence[bool]) -> list[Tensor 
                 break
     for n, is_wanted in enumerate(wanted):
         if is_wanted and gradients[n] is None and (tensor := problem[n]) is not None:
-            gradients[n] = _like(tensor)
+            gradients[n] = _like(tensor, is_eager)
     return gradients
 
 
@@ -93,8 +95,10 @@ def _same_views(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
     ]
 
 
-def _like(tensor: Any) -> Tensor:
+def _like(tensor: Any, is_eager: bool) -> Tensor:
     """Keeps the order of the axes in memory where it can, which spares autograd a copy."""
+    if is_eager and tensor.is_contiguous():
+        return allocator_on(tensor.get_device())((*tensor.shape,), tensor.stride(), tensor.dtype)
     buffer = torch.empty_like(tensor)
     return buffer if buffer.stride(-1) == 1 else tensor.new_empty(tensor.shape)
 

@@ -118,7 +118,7 @@ def _differentiate(
     # With create_graph, the operator records a node that refuses a second derivative.
     is_real = is_eager(*tensors, *buffers) and not any(map(exists_only_in_dispatcher, buffers[2:]))
     if is_real and not torch.is_grad_enabled():
-        gradients = allocate_gradients(problem, wanted)
+        gradients = allocate_gradients(problem, wanted, is_eager=True)
         _launch(problem, BACKWARD, (*buffers, *gradients))
     else:
         gradients = _only_wanted(_call_backward(*problem, *buffers, wanted), wanted)
