@@ -28,7 +28,7 @@ class Exchange {
   // None for a subclass, for what is no strided tensor with memory, and for a PyTorch without the
   // API.
   static std::optional<DlTensor> view_of(py::handle object) {
-    static const Exchange exchange;
+    const Exchange& exchange = instance();
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object.ptr()));
     if (!exchange.api_ || (type != exchange.tensor_ && type != exchange.parameter_)) return {};
     DlTensor view;
@@ -37,7 +37,19 @@ class Exchange {
     return {};
   }
 
+  // Whether a TorchFunctionMode expects to see the tensor's methods called.
+  static bool is_watched(py::handle tensor) {
+    PyObject* answer = PyObject_CallOneArg(instance().has_function_, tensor.ptr());
+    if (answer == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(answer).ptr() == Py_True;
+  }
+
  private:
+  static const Exchange& instance() {
+    static const Exchange exchange;
+    return exchange;
+  }
+
   struct Api {
     uint32_t major_version, minor_version;
     void *earlier_api, *allocate, *export_owned, *import_owned;
@@ -49,6 +61,7 @@ class Exchange {
     const py::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
     tensor_ = torch.attr("Tensor").ptr();
     parameter_ = torch.attr("nn").attr("Parameter").ptr();
+    has_function_ = torch.attr("overrides").attr("has_torch_function_unary").ptr();
     const py::object capsule = py::getattr(tensor_, "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
     const auto* api = static_cast<const Api*>(PyCapsule_GetPointer(capsule.ptr(), kName));
@@ -56,7 +69,7 @@ class Exchange {
   }
 
   static constexpr const char* kName = "dlpack_exchange_api";
-  PyObject *tensor_, *parameter_;
+  PyObject *tensor_, *parameter_, *has_function_;
   const Api* api_ = nullptr;
 };
 

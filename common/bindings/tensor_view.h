@@ -55,7 +55,8 @@ struct TensorView {
                               " axes; expected 1 to 4");
       }
     };
-    if (const std::optional<DlTensor> view = Exchange::view_of(tensor)) {
+    const std::optional<DlTensor> view = Exchange::view_of(tensor);
+    if (view) {
       set_rank(view->rank);
       for (size_t axis = 0; axis < rank; ++axis) {
         shape[axis] = view->shape[axis];
@@ -70,8 +71,11 @@ struct TensorView {
         stride[axis] = shape[axis] > 1 ? integer(strides[axis]) : 0;
       }
     }
-    // Through the method, which a TorchFunctionMode can watch.
-    data = reinterpret_cast<void*>(integer(call_method<"data_ptr">(tensor)));
+    if (view && view->byte_offset == 0 && !Exchange::is_watched(tensor)) {
+      data = view->data;
+    } else {
+      data = reinterpret_cast<void*>(integer(call_method<"data_ptr">(tensor)));
+    }
     if (data != nullptr) return;
     if (!empty()) throw py::value_error(std::string(name) + " has no memory of its own to read");
     // The library takes a null pointer for an absent tensor, not an empty one.

@@ -131,11 +131,12 @@ def is_eager_call(problem: Problem) -> bool:
 
 def has_tangents(problem: Problem) -> bool:
     """Whether the call is differentiated in forward mode. A transform may hide its tangents."""
+    return is_in_dual_level() and (are_transforms_active() or any(map(_has_tangent, problem)))
+
+
+def _has_tangent(field: object) -> bool:
     unpack: Any = forward_ad.unpack_dual
-    return is_in_dual_level() and (
-        are_transforms_active()
-        or any(isinstance(field, Tensor) and unpack(field).tangent is not None for field in problem)
-    )
+    return isinstance(field, Tensor) and unpack(field).tangent is not None
 
 
 def is_too_wide_to_fuse(problem: Problem) -> bool:

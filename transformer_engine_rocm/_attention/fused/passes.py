@@ -46,7 +46,10 @@ def attend(problem: Problem, eager: bool) -> Result:
         family = problem.dropout_family or NATIVE_FAMILY
         out, statistics = _call_forward(*problem._replace(dropout_family=family))
     elif problem.needs_backward:
-        output = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
+        if problem.bias is None and problem.softmax_offset is None:  # Autograd is slow on None too.
+            output = _apply(problem.q, problem.k, problem.v, problem)
+        else:
+            output = _apply(*problem[:DIFFERENTIABLE_COUNT], problem)
         if type(output) is not tuple:
             return output, None, None
         out, statistics = output
@@ -108,7 +111,8 @@ def _differentiate(
         tensors[:3] = (out.new_empty(()).expand(each.shape) for each in tensors[_Q8 : _Q8 + 3])
     problem = problem_of((*tensors, *ctx.other_fields))
     check_saved(problem, out, statistics, d_out)
-    wanted = list(ctx.needs_input_grad[:DIFFERENTIABLE_COUNT])
+    inputs = ctx.needs_input_grad
+    wanted = [*inputs, False][:DIFFERENTIABLE_COUNT]
     # The kernels would sum a whole batch's rounding errors where the answer is exactly zero.
     bias_gradient_is_zero = wanted[_BIAS] and _softmax_cancels_bias(problem)
     wanted[_BIAS] &= not bias_gradient_is_zero
@@ -124,7 +128,7 @@ def _differentiate(
         gradients = _only_wanted(_call_backward(*problem, *buffers, wanted), wanted)
     if bias_gradient_is_zero:
         gradients[_BIAS] = torch.zeros_like(tensors[_BIAS])
-    return (*gradients, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE_COUNT))
+    return (*gradients, *[None] * len(inputs))[: len(inputs)]
 
 
 def check_saved(problem: Problem, out: Tensor, statistics: Tensor, d_out: Tensor) -> None:
