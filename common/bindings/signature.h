@@ -47,7 +47,19 @@ class Signature {
       return write('t', count) &&
              std::all_of(items, items + count, [this](PyObject* item) { return add(item); });
     }
-    return add_tensor(value);
+    return PyDict_CheckExact(value) ? add_keywords(value) : add_tensor(value);
+  }
+
+  // The names are the package's own few, so one hash tells their lists apart.
+  bool add_keywords(PyObject* keywords) {
+    if (!write('k', PyDict_GET_SIZE(keywords))) return false;
+    uint64_t names = 0;
+    PyObject *name, *value;
+    for (Py_ssize_t place = 0; PyDict_Next(keywords, &place, &name, &value);) {
+      if (!PyUnicode_CheckExact(name) || !add(value)) return false;
+      names = names * 31 + PyObject_Hash(name);
+    }
+    return write(names);
   }
 
   bool add_tensor(PyObject* tensor) {

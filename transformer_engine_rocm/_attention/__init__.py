@@ -1,7 +1,7 @@
 """The attention engine. Everything outside it enters through these names."""
 # ruff: noqa: F401
 
-from .arguments import OPTIONS, SOFTMAX_TYPES, autocast_input, check_softcap, describe
+from .arguments import SOFTMAX_TYPES, autocast_input, check_softcap, describe
 from .explanation import Explanation
 from .fp8 import attend_in_fp8, explain_in_fp8, warn_of_16_bits
 from .function import attention

@@ -1,6 +1,5 @@
 """Turns a caller's arguments into a checked `Problem`."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +47,7 @@ def describe(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    *,
     q_format: str,
     kv_format: str,
     attn_mask_type: str,
@@ -183,9 +183,6 @@ def describe(
     )
     problem = problem_of(tensors + _ADDED_LATER + settings + _SET_LATER)
     return problem if pages is None else with_pages(problem, *pages)
-
-
-OPTIONS = tuple(inspect.signature(describe).parameters)[3:]  # Those after q, k and v
 
 
 def check_softcap(softcap: float) -> float:

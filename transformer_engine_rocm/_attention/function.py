@@ -63,32 +63,30 @@ def attention(
     if q_descale is not None or k_descale is not None or v_descale is not None:
         given_fp8 = q, k, v
         q, k, v = fp8.stand_ins(q, k, v)
-    problem = recall(
-        q,
-        k,
-        v,
-        qkv_format,
-        qkv_format,
-        attn_mask_type,
-        attention_mask,
-        window_size,
-        bottom_right_diagonal,
-        (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
-        max_seqlen_q,
-        max_seqlen_kv,
-        core_attention_bias_type,
-        core_attention_bias,
-        alibi_slopes,
-        softmax_scale,
-        softcap,
-        softmax_type,
-        softmax_offset,
-        attention_dropout,
-        rng_state,
-        backend,
-        bool(return_max_logit),
-        bool(return_lse),
-    )
+    options = {
+        "q_format": qkv_format,
+        "kv_format": qkv_format,
+        "attn_mask_type": attn_mask_type,
+        "attention_mask": attention_mask,
+        "window_size": window_size,
+        "bottom_right_diagonal": bottom_right_diagonal,
+        "cu_seqlens": (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_kv": max_seqlen_kv,
+        "bias_type": core_attention_bias_type,
+        "bias": core_attention_bias,
+        "alibi_slopes": alibi_slopes,
+        "softmax_scale": softmax_scale,
+        "softcap": softcap,
+        "softmax_type": softmax_type,
+        "softmax_offset": softmax_offset,
+        "dropout": attention_dropout,
+        "rng_state": rng_state,
+        "backend": backend,
+        "wants_row_max": bool(return_max_logit),
+        "wants_lse": bool(return_lse),
+    }
+    problem = recall(q, k, v, options)
     if given_fp8 is not None:
         problem = fp8.with_operands(problem, given_fp8, (q_descale, k_descale, v_descale))
         out, lse, row_max = fp8.attend_given(problem, given_fp8[0].dtype)

@@ -7,36 +7,36 @@ import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base.extension import native
 from .._base.internals import is_any_autocast_enabled
 from .._base.tracing import is_eager
-from .arguments import OPTIONS, describe
+from .arguments import describe
 from .fused.launch import output_layouts
 from .problem import TENSOR_COUNT, Memory, Problem, Recalled
 
 _MOST_CALLS = 512  # Packed batches have a new shape in each step.
-_WINDOW = OPTIONS.index("window_size") + 3
 
 # By signature. It holds no tensor, and None stands for a call that has to be described every time.
 _memories: dict[bytes, Memory | None] = {}
 
 
-def recall(*arguments: Any) -> Problem:
-    """`describe(*arguments)`. They go by position, as so many keywords take over a microsecond."""
+def recall(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
+    """`describe(q, k, v, **options)`."""
     if not is_eager():
-        return describe(*arguments)
+        return describe(q, k, v, **options)
     autocast = is_any_autocast_enabled() and _autocast_dtypes()
-    signed = native.signature((arguments, torch.is_grad_enabled(), autocast))
+    signed = native.signature((q, k, v, options, torch.is_grad_enabled(), autocast))
     if signed is None:
-        return describe(*arguments)
+        return describe(q, k, v, **options)
     memory = _memories.get(signed[0])
     if memory is None:
-        described = describe(*arguments)
+        described = describe(q, k, v, **options)
         if signed[0] not in _memories:
             if len(_memories) >= _MOST_CALLS:
                 _memories.clear()
-            _memories[signed[0]] = _memory_of(described, signed, arguments[_WINDOW])
+            _memories[signed[0]] = _memory_of(described, signed, options.get("window_size"))
         return described
     problem = tuple.__new__(Recalled, memory.pick_tensors(signed) + memory.other_fields)
     problem.memory = memory

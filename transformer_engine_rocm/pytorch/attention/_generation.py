@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..._attention import (
     DTYPES,
-    OPTIONS,
     Problem,
     Result,
     autocast_input,
@@ -52,12 +51,10 @@ def check_ignores_positions(
         )
 
 
-def describe_step(
-    cache: object, layer_number: int, q: Tensor, k: Any, v: Any, *rest: Any
-) -> Problem:
+def describe_step(cache: object, layer_number: int, q: Tensor, options: dict[str, Any]) -> Problem:
     """`describe`, with the layer's cache for the keys and values, and with the cache's lengths."""
     try:
-        return _describe_step(cache, layer_number, q, dict(zip(OPTIONS[:-1], rest, strict=True)))
+        return _describe_step(cache, layer_number, q, options)
     except BaseException:
         if isinstance(cache, InferenceParams):
             cache._stores.failed.add(layer_number)
@@ -96,7 +93,8 @@ def _describe_step(
     view = cache._view(layer_number, batch)
     options["cu_seqlens"] = view.cu_seqlens_q, view.cu_seqlens_kv, None, None
     options["kv_format"], options["max_seqlen_kv"] = "bshd", None
-    problem = recall(q, view.k, view.v, *options.values(), view.pages)
+    options["pages"] = view.pages
+    problem = recall(q, view.k, view.v, options)
     if problem.max_seqlen_q is not None and not torch.compiler.is_compiling():
         check_integer("max_seqlen_q", problem.max_seqlen_q, cache._tokens.longest)
     return problem._replace(needs_backward=False) if problem.needs_backward else problem

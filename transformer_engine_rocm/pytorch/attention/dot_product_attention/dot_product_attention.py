@@ -227,38 +227,34 @@ class DotProductAttention(ExtraStateModule, TensorParallelModule):
                 )
             elif attention_mask is not None and not _only_explain:  # That reads no values.
                 refuse_foreign_mask(mask_type, qkv_format, attention_mask, query_layer)
-            describe: Callable[..., Problem] = _attention.recall
-            if inference_params is not None:
-                describe = partial(describe_step, inference_params, self.layer_number)
-            problem = describe(
-                query_layer,
-                key_layer,
-                value_layer,
-                qkv_format,
-                qkv_format,
-                mask_type,
-                attention_mask,
-                window_size,
-                bottom_right_diagonal,
-                cu_seqlens,
-                max_seqlen_q,
-                max_seqlen_kv,
-                core_attention_bias_type,
-                core_attention_bias,
-                alibi_slopes,
-                self.softmax_scale,
-                self.softcap,
-                self.softmax_type,
-                self.softmax_offset,
-                self.attention_dropout if self.training else 0.0,
-                None,  # rng_state
-                self.backend,
-                self.return_max_logit,
-                False,  # wants_lse
-                self._head_shape,
-                self.attention_type == "cross",
-                1 if self._context is None else self._context.size,
-            )
+            options = {
+                "q_format": qkv_format,
+                "kv_format": qkv_format,
+                "attn_mask_type": mask_type,
+                "attention_mask": attention_mask,
+                "window_size": window_size,
+                "bottom_right_diagonal": bottom_right_diagonal,
+                "cu_seqlens": cu_seqlens,
+                "max_seqlen_q": max_seqlen_q,
+                "max_seqlen_kv": max_seqlen_kv,
+                "bias_type": core_attention_bias_type,
+                "bias": core_attention_bias,
+                "alibi_slopes": alibi_slopes,
+                "softmax_scale": self.softmax_scale,
+                "softcap": self.softcap,
+                "softmax_type": self.softmax_type,
+                "softmax_offset": self.softmax_offset,
+                "dropout": self.attention_dropout if self.training else 0.0,
+                "backend": self.backend,
+                "wants_row_max": self.return_max_logit,
+                "module_shape": self._head_shape,
+                "is_cross": self.attention_type == "cross",
+                "key_shares": 1 if self._context is None else self._context.size,
+            }
+            if inference_params is None:
+                problem = _attention.recall(query_layer, key_layer, value_layer, options)
+            else:
+                problem = describe_step(inference_params, self.layer_number, query_layer, options)
         except MISTAKES as error:
             if self._context is not None and not _only_explain:
                 share_error(self._context.groups, error)
