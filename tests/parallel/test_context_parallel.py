@@ -179,6 +179,11 @@ def test_a_few_sharp_rows_get_the_outputs_residual(ranks, dtype):
     ranks(2).run(judge, [sharp.but(seed=seed) for seed in range(40)], "p2p", "cpu")
 
 
+def test_a_dominant_key_with_the_others_on_another_rank(ranks):
+    case = Case(torch.float32, batch=1, heads=1, queries=16, first_key_lead=9)
+    ranks(2).run(judge, [case], "p2p", "cpu")
+
+
 def weigh_huge_scores(device):
     inputs = make_inputs(BASE.but(heads=2, **FP32), device)
     with torch.no_grad():

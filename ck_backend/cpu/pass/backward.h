@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pass/bias_gradient.h"
+#include "pass/saturation.h"
 #include "pass/workers.h"
 #include "tile/gradients.h"
 #include "work/padding.h"
@@ -19,9 +20,11 @@ struct BackwardState : GradientQueries<Isa> {
             geometry.matrix(arena, geometry.tiling.queries / Isa::kPack, geometry.qk.padded)),
         stacked_d_out(
             geometry.matrix(arena, geometry.tiling.queries / Isa::kPack, geometry.v.padded)),
-        d_query_columns(geometry.matrix(arena, geometry.qk.padded, geometry.tiling.queries)) {}
+        d_query_columns(geometry.matrix(arena, geometry.qk.padded, geometry.tiling.queries)),
+        top_weight(arena.take<float>(geometry.tiling.queries)) {}
 
   Matrix stacked_queries, stacked_d_out, d_query_columns;
+  float* top_weight;
   bool started = false;  // Until then d_query_columns holds nothing.
 };
 
@@ -55,7 +58,7 @@ class BackwardWorker {
       sink_shares[block.head * schedule_.blocks() + schedule_.block_number(block)] =
           sink_share(states_[n]);
     }
-    if (!problem_.d_q.data && !wants_key_gradients()) return;
+    if (!problem_.d_q.data && !wants_key_gradients() && !problem_.d_bias.data) return;
     const int64_t slot = relay.join(chunk);
     for_each_block(chunk.keys, geometry_.tiling.keys, [&](Range offered) {
       const Range keys = seen_by_any(states_, count, offered);
@@ -72,8 +75,10 @@ class BackwardWorker {
       if (wants_key_gradients()) finish_keys(chunk, span, shared, !keys.empty(), relay, slot);
     });
     relay.leave(chunk, slot);
-    for (int64_t n = 0; n < count && problem_.d_q.data; ++n) finish(states_[n]);
+    for (int64_t n = 0; n < count; ++n) finish(states_[n]);
   }
+
+  Saturation<Isa> saturation;  // Of the rows so far
 
  private:
   bool wants_key_gradients() const { return problem_.d_k.data || problem_.d_v.data; }
@@ -87,6 +92,7 @@ class BackwardWorker {
 
   void begin(State& state, const QueryBlock& block) {
     state.started = false;
+    std::fill_n(state.top_weight, geometry_.tiling.queries, 0.0f);
     if constexpr (Isa::kPack == 1) {
       gradients_.load_queries(state, block, state.stacked_queries, state.stacked_d_out);
     } else {
@@ -99,10 +105,8 @@ class BackwardWorker {
   double sink_share(const State& state) const {
     const float sink = sink_logit(problem_, state.block.head);
     double share = 0;
-    for (int64_t lane = 0; lane < state.block.rows.end - state.block.first; ++lane) {
-      if (!state.is_live(state.block.first + lane)) continue;
-      share -= double{::expf((sink - state.lse[lane]) - state.residual[lane])} * state.delta[lane];
-    }
+    for (int64_t lane = 0; lane < state.block.rows.end - state.block.first; ++lane)
+      share -= double{state.sink_weight(sink, lane)} * state.delta[lane];
     return share;
   }
 
@@ -122,7 +126,8 @@ class BackwardWorker {
   // The tile's keys start at `first_row` of the loaded ones.
   void propagate(State& state, const Tile<Isa>& tile, int64_t first_row) {
     gradients_.compute(state, tile, first_row);
-    const bool plain = !gradients_.dropout.active && problem_.softcap == 0;
+    const bool plain =
+        !gradients_.dropout.active && problem_.softcap == 0 && !gradients_.knows_dominant_keys();
     for (int64_t lane = 0; lane < tile.lanes; lane += kGranule<Isa>) {
       plain ? differentiate<true>(state, tile.rows, lane)
             : differentiate<false>(state, tile.rows, lane);
@@ -152,6 +157,8 @@ class BackwardWorker {
     constexpr int kLast = Isa::kPack - 1;
     const bool dropout = !kPlain && gradients_.dropout.active;
     const bool capped = !kPlain && problem_.softcap != 0;
+    const bool knows_dominant = !kPlain && gradients_.knows_dominant_keys();
+    Vec<Isa> top_weight[Isa::kPack] = {};
     const Column columns[] = {{gradients_, state, lane},
                               {gradients_, state, lane + kLast * Isa::kLanes}};
     const Matrix weights = weights_.from(0, lane / Isa::kPack);
@@ -165,7 +172,8 @@ class BackwardWorker {
         Vec<Isa> weight[Isa::kPack];
         NVTE_UNROLL
         for (int across = 0; across < Isa::kPack; ++across) {
-          auto entry = columns[across].at(row, dropout);
+          auto entry = columns[across].at(row, dropout, knows_dominant);
+          top_weight[across] = Isa::max(entry.share, top_weight[across]);
           if (capped) entry.d_score *= vec<Isa>(slopes.at(row, lane + across * Isa::kLanes));
           weight[across] = entry.weight;
           d_score[down][across] = entry.d_score;
@@ -177,6 +185,10 @@ class BackwardWorker {
         vec<Isa>(stacked.at(word)) = Isa::pair(d_score[0][0], d_score[1][0]);
         vec<Isa>(stacked.at(word, Isa::kLanes)) = Isa::pair(d_score[0][1], d_score[1][1]);
       }
+    }
+    for (int across = 0; across < Isa::kPack; ++across) {
+      auto& top = vec<Isa>(state.top_weight + lane + across * Isa::kLanes);
+      top = Isa::max(top_weight[across], top);
     }
   }
 
@@ -214,6 +226,9 @@ class BackwardWorker {
 
   void finish(const State& state) {
     const QueryBlock& block = state.block;
+    for (int64_t lane = 0; lane < block.rows.end - block.first; ++lane)
+      saturation.add_row(state.top_weight[lane], state.delta[lane]);
+    if (!problem_.d_q.data) return;
     if (state.started) {
       transpose<Isa>(state.d_query_columns, geometry_.qk.padded, lanes_of<Isa>(block), staged_);
     }
@@ -246,23 +261,37 @@ class Backward {
                          ? arena.take<double>(problem.heads * schedule_.max_blocks())
                          : nullptr),
         workers_(arena, problem.cpu_threads, geometry_, schedule_),
+        saturations_(arena.take<Saturation<Isa>>(problem.cpu_threads)),
+        dominant_keys_(arena, geometry_),
         bias_gradient_(arena, geometry_, schedule_) {}
 
   void run() {
     schedule_.build();
-    relay_.reset();
     fill_padding(problem_, NVTE_ATTN_BACKWARD, schedule_);
-    share_tasks(problem_.cpu_threads, schedule_.tasks(), [&](int thread, TaskQueue& queue) {
-      [[maybe_unused]] const typename Isa::Session session;
-      Arena arena = workers_.arena(thread);
-      BackwardWorker<Isa> worker(arena, geometry_, schedule_);
-      for (int64_t task; queue.pop(task);) worker.run(schedule_.chunk(task), relay_, sink_shares_);
-    });
+    if (sweep().shows_in_gradients()) {
+      geometry_.dominant_d_scores = dominant_keys_.find_d_scores(schedule_);
+      sweep();
+    }
     if (problem_.d_softmax_offset) sum_sink_shares();
     if (problem_.d_bias.data) bias_gradient_.run();
   }
 
  private:
+  Saturation<Isa> sweep() {
+    relay_.reset();
+    std::fill_n(saturations_, problem_.cpu_threads, Saturation<Isa>{});
+    share_tasks(problem_.cpu_threads, schedule_.tasks(), [&](int thread, TaskQueue& queue) {
+      [[maybe_unused]] const typename Isa::Session session;
+      Arena arena = workers_.arena(thread);
+      BackwardWorker<Isa> worker(arena, geometry_, schedule_);
+      for (int64_t task; queue.pop(task);) worker.run(schedule_.chunk(task), relay_, sink_shares_);
+      saturations_[thread] = worker.saturation;
+    });
+    for (int thread = 1; thread < problem_.cpu_threads; ++thread)
+      saturations_[0].add(saturations_[thread]);
+    return saturations_[0];
+  }
+
   void sum_sink_shares() const {
     const double* share = sink_shares_;
     for (int64_t head = 0; head < problem_.heads; ++head) {
@@ -273,11 +302,13 @@ class Backward {
   }
 
   const Problem& problem_;
-  const Geometry<Isa> geometry_;
+  Geometry<Isa> geometry_;
   Schedule schedule_;
   Relay relay_;
   double* const sink_shares_;
   const Workers<BackwardWorker<Isa>> workers_;
+  Saturation<Isa>* const saturations_;  // For each thread
+  const DominantKeys<Isa> dominant_keys_;
   const BiasGradient<Isa> bias_gradient_;
 };
 

@@ -94,20 +94,16 @@ class BiasWorker {
   }
 
   void add_block(const QueryBlock& block, Range seen) {
-    const int64_t kv_head = block.head / (problem_.heads / problem_.kv_heads);
-    const bool dropout = gradients_.dropout.active;
+    const bool dropout = gradients_.dropout.active,
+               knows_dominant = gradients_.knows_dominant_keys();
     const bool capped = problem_.bias_type == NVTE_PRE_SCALE_BIAS && problem_.softcap != 0;
     gradients_.load_queries(queries_, block, staged_, spare_);
-    for_each_block(seen, tiling_.keys, [&](Range keys) {
-      const Tile<Isa> tile(block, keys);
-      if (!tile.rows) return;
-      gradients_.load_keys(block.sequence->keys, kv_head, tile.keys, tile.seen);
-      gradients_.compute(queries_, tile, 0);
+    gradients_.for_each_tile(queries_, seen, [&](const Tile<Isa>& tile) {
       for (int64_t lane = 0; lane < tile.lanes; lane += Isa::kLanes) {
         const typename Gradients<Isa>::Column column(gradients_, queries_, lane);
         const Matrix sums = sums_.from(tile.keys.begin % kPatchKeys, lane);
         for (int64_t row = 0; row < tile.rows; ++row) {
-          Vec<Isa> d_score = column.at(row, dropout).d_score;
+          Vec<Isa> d_score = column.at(row, dropout, knows_dominant).d_score;
           if (capped) d_score *= vec<Isa>(gradients_.scores.cap_slopes.at(row, lane));
           vec<Isa>(sums.at(row)) += column.is_visible(row) ? d_score : Vec<Isa>{};
         }

@@ -6,6 +6,8 @@
 
 namespace te_rocm::cpu {
 
+inline constexpr float kDominantWeight = 0.75f;
+
 // What the gradients need of one query block.
 template <class Isa>
 struct GradientQueries {
@@ -15,15 +17,21 @@ struct GradientQueries {
         lse(arena.take<float>(geometry.tiling.queries)),
         residual(arena.take<float>(geometry.tiling.queries)),
         delta(arena.take<float>(geometry.tiling.queries)),
-        d_lse(arena.take<float>(geometry.tiling.queries)) {}
+        d_lse(arena.take<float>(geometry.tiling.queries)),
+        dominant_d_score(arena.take<float>(geometry.tiling.queries)) {}
 
   bool is_live(int64_t query) const { return lse[query - block.first] != kInfinity; }
+
+  float sink_weight(float sink, int64_t lane) const {
+    return lse[lane] == kInfinity ? 0 : ::expf((sink - lse[lane]) - residual[lane]);
+  }
 
   Matrix query_columns, d_out_columns;
   float* lse;  // +inf for padding and for rows with an empty softmax, which makes them weigh 0
   float* residual;
   float* delta;  // O . dO - d_lse
   float* d_lse;
+  float* dominant_d_score;
   QueryBlock block{};
 };
 
@@ -68,10 +76,27 @@ class Gradients {
     if (dropout.active) dropout.draw(tile);
   }
 
+  // Computes the tiles that one block of queries makes with some keys.
+  template <class Visit>
+  void for_each_tile(const GradientQueries<Isa>& queries, Range seen, Visit visit) const {
+    const QueryBlock& block = queries.block;
+    const int64_t kv_head = block.head / (problem_.heads / problem_.kv_heads);
+    for_each_block(seen, geometry_.tiling.keys, [&](Range keys) {
+      const Tile<Isa> tile(block, keys);
+      if (!tile.rows) return;
+      load_keys(block.sequence->keys, kv_head, tile.keys, tile.seen);
+      compute(queries, tile, 0);
+      visit(tile);
+    });
+  }
+
+  bool knows_dominant_keys() const { return geometry_.dominant_d_scores.data; }
+
   // One vector of queries in the computed tile.
   class Column {
    public:
     struct Entry {
+      Vec<Isa> share;    // Of the row's softmax
       Vec<Isa> weight;   // After dropout, before its rescaling
       Vec<Isa> d_score;  // Of the final score
     };
@@ -85,21 +110,15 @@ class Gradients {
           lse_(vec<Isa>(queries.lse + lane)),
           correction_(vec<Isa>(queries.residual + lane) * -kLog2e),
           delta_(vec<Isa>(queries.delta + lane)),
-          d_lse_(vec<Isa>(queries.d_lse + lane)) {}
+          d_lse_(vec<Isa>(queries.d_lse + lane)),
+          dominant_d_score_(queries.dominant_d_score + lane) {}
 
-    NVTE_INLINE Entry at(int64_t row, bool with_dropout) const {
-      const Vec<Isa> gap = vec<Isa>(scores_.at(row)) * factor_ - lse_;
-      // The bound matters when another kernel's forward rounded huge scores differently.
-      const Vec<Isa> weight =
-          Isa::exp2(Isa::min(Vec<Isa>{}, Isa::fma(gap, splat<Isa>(kLog2e), correction_)));
-      const Vec<Isa> d_weight = vec<Isa>(d_weights_.at(row));
-      if (!with_dropout) return {weight, weight * (d_weight - delta_)};
-      const Vec<Isa> d_kept = dropout_.keep(row, lane_, d_weight * dropout_.rate.rescale);
-      const Vec<Isa> d_score = weight * (d_kept - delta_);
-      // For a key with all the weight, the difference is only how the rescaled output was rounded.
-      // Multiplying it by zero keeps a NaN.
-      const Vec<Isa> d_sole_score = Isa::fma(d_score, Vec<Isa>{}, d_lse_);
-      return {dropout_.keep(row, lane_, weight), weight > 1 - 0x1p-20f ? d_sole_score : d_score};
+    NVTE_INLINE Entry at(int64_t row, bool with_dropout, bool knows_dominant) const {
+      Entry entry = by_formula(row, with_dropout);
+      if (!knows_dominant) return entry;
+      const Vec<Isa> known = vec<Isa>(dominant_d_score_);
+      entry.d_score = (entry.share > kDominantWeight) & (known == known) ? known : entry.d_score;
+      return entry;
     }
 
     NVTE_INLINE auto is_visible(int64_t row) const {
@@ -107,10 +126,27 @@ class Gradients {
     }
 
    private:
+    NVTE_INLINE Entry by_formula(int64_t row, bool with_dropout) const {
+      const Vec<Isa> gap = vec<Isa>(scores_.at(row)) * factor_ - lse_;
+      // The bound matters when another kernel's forward rounded huge scores differently.
+      const Vec<Isa> weight =
+          Isa::exp2(Isa::min(Vec<Isa>{}, Isa::fma(gap, splat<Isa>(kLog2e), correction_)));
+      const Vec<Isa> d_weight = vec<Isa>(d_weights_.at(row));
+      if (!with_dropout) return {weight, weight, weight * (d_weight - delta_)};
+      const Vec<Isa> d_kept = dropout_.keep(row, lane_, d_weight * dropout_.rate.rescale);
+      const Vec<Isa> d_score = weight * (d_kept - delta_);
+      // For a key with all the weight, the difference is only how the rescaled output was rounded.
+      // Multiplying it by zero keeps a NaN.
+      const Vec<Isa> d_sole_score = Isa::fma(d_score, Vec<Isa>{}, d_lse_);
+      return {weight, dropout_.keep(row, lane_, weight),
+              weight > 1 - 0x1p-20f ? d_sole_score : d_score};
+    }
+
     const Dropout<Isa> dropout_;
     const int64_t lane_;
     const Matrix scores_, d_weights_;
     const Vec<Isa> factor_, lse_, correction_, delta_, d_lse_;
+    float* const dominant_d_score_;
   };
 
   const Scores<Isa> scores;
@@ -131,6 +167,7 @@ class Gradients {
     const TokenRows lses = side.rows(problem_.lse, block.head);
     const TokenRows residuals = side.rows(problem_.lse_residual, block.head);
     const TokenRows d_lses = side.rows(problem_.d_lse, block.head);
+    const TokenRows dominant_d_scores = side.rows(geometry_.dominant_d_scores, block.head);
     for (int64_t n = 0; n < kSize; ++n) {
       const int64_t query = first + n, lane = first_lane + n;
       const bool live = block.is_token(query) && lses.scalar(query) != -kInfinity;
@@ -138,6 +175,7 @@ class Gradients {
       queries.lse[lane] = live ? lses.scalar(query) : kInfinity;
       queries.residual[lane] = live ? read(residuals) : 0;
       queries.d_lse[lane] = live ? read(d_lses) : 0;
+      queries.dominant_d_score[lane] = live ? read(dominant_d_scores) : 0;
       queries.delta[lane] = live ? *d_weights.at(n, n) - queries.d_lse[lane] : 0;
       if (live && problem_.out_residual.data) queries.delta[lane] += lost_delta(block, query);
     }

@@ -204,6 +204,7 @@ struct Geometry {
   const Tiling& tiling;
   const Channels<Isa> qk, v;
   const int64_t widest;
+  Rows dominant_d_scores{};  // Where pass/saturation.h has had to find them
 };
 
 template <class Isa>
