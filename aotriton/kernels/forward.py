@@ -5,7 +5,7 @@ import triton.language as tl
 
 from aotriton.kernels.dropout import kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, uses
-from aotriton.kernels.pages import in_its_page, load_key_block
+from aotriton.kernels.pages import as_stored, load_key_block
 from aotriton.kernels.panels import (
     Block,
     add_weighted_rows,
@@ -52,7 +52,7 @@ def sweep_keys(
     running = before_any_key(QUERIES)
     for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
         keys = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
-        stored = in_its_page(p, keys, IMAGE)
+        stored = as_stored(p, keys, queries.span, band, IMAGE)
         k = load_key_block(p, p.k, maps.k, stored, kv_head, IMAGE.head_dim_qk, IMAGE)
         scores, _ = scores_of(p, q, k, queries, keys, head, False, IMAGE)
         scores = hide_outside(band, scores, queries, keys, IMAGE)

@@ -7,6 +7,7 @@ from aotriton.kernels.features import PAGES, uses
 from aotriton.kernels.panels import Block, gather_block, load_block
 from aotriton.kernels.params import Matrix, Pages, Params
 from aotriton.kernels.sequences import Span, Tile
+from aotriton.kernels.walk import Band
 
 
 @triton.jit
@@ -22,15 +23,22 @@ def _locate(pages: Pages, span: Span, row: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def in_its_page(p: Params, keys: Tile, IMAGE: tl.constexpr) -> Tile:
-    """Where pages are optional, a tile lies in one, which then stands for its batch entry."""
+def as_stored(p: Params, keys: Tile, queries: Span, band: Band, IMAGE: tl.constexpr) -> Tile:
+    """Where pages are optional, a tile lies in one, which then stands for its batch entry.
+
+    Otherwise it may reach into pages that no query sees, and that may have gone to other sequences.
+    """
+    is_stored = keys.is_token
+    if IMAGE.always & PAGES:
+        is_stored &= keys.rows >= queries.first + band.lowest
+        is_stored &= keys.rows < queries.end + band.highest
     _, _, extent, first, end, has_holes = keys.span
     batch, origin = keys.span.batch, keys.span.origin
     if IMAGE.optional & PAGES and uses(p.features, PAGES, IMAGE):
         batch, top = _locate(p.pages, keys.span, keys.start)
         origin = -top
     span = Span(batch, origin, extent, first, end, has_holes)
-    return Tile(span, keys.start, keys.rows, keys.is_token)
+    return Tile(span, keys.start, keys.rows, is_stored)
 
 
 @triton.jit

@@ -66,6 +66,14 @@ def test_features(triton_target, name, page_size):
     assert call.kernel.startswith("attn_decode")
 
 
+@pytest.mark.parametrize("queries", [3, 70], ids=["step", "prompt"])
+def test_pages_before_the_window_may_be_given_up(fused_target, queries):
+    """A tile of keys then starts in pages that belong to others."""
+    case = WHOLE.but(heads=2, queries=queries, keys=299 + queries, window=(59, 0))
+    with paged(16, given_up=15):
+        check(case, fused_target)
+
+
 def test_packed_batch_and_its_backward(gpu_target):
     case = STEP.but(format="thd", gaps=True, spare_rows=5, gradients=("q", "k", "v"))
     forward, _ = check(case, gpu_target)

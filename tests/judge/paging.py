@@ -15,11 +15,11 @@ def into_pages(tensors, page_size):
     """The [page, row, h, d] pages of [b, s, h, d] tensors, with NaN to spare, and their table."""
     batch, rows = tensors[0].shape[:2]
     columns = -(-rows // page_size)
-    order = torch.randperm(batch * columns + 2, generator=torch.Generator().manual_seed(0))
-    table = order[2:].view(batch, columns).to(tensors[0].device)
+    order = torch.randperm(batch * columns, generator=torch.Generator().manual_seed(0))
+    table = (order + 1).view(batch, columns).to(tensors[0].device)
     row = torch.arange(rows, device=table.device)
     stores = [
-        each.new_full((len(order), page_size, *each.shape[2:]), torch.nan) for each in tensors
+        each.new_full((len(order) + 2, page_size, *each.shape[2:]), torch.nan) for each in tensors
     ]
     for store, tensor in zip(stores, tensors, strict=True):
         store[table[:, row // page_size], row % page_size] = tensor
@@ -27,13 +27,18 @@ def into_pages(tensors, page_size):
 
 
 @contextlib.contextmanager
-def paged(page_size):
+def paged(page_size, given_up=0):
+    """The first `given_up` entries of each table name no page."""
     attend = route.attend
 
     def attend_to_pages(problem):
         k, v = (as_bhsd(each, problem.kv_format).transpose(1, 2) for each in (problem.k, problem.v))
         dense = problem._replace(k=k, v=v, kv_format="bshd")
-        return attend(with_pages(dense, *into_pages((k, v), page_size)))
+        *stores, table = into_pages((k, v), page_size)
+        for store in stores:
+            store[table[:, :given_up]] = torch.nan
+        table[:, :given_up] = -1
+        return attend(with_pages(dense, *stores, table))
 
     with (
         mock.patch.object(route, "attend", attend_to_pages),
