@@ -78,18 +78,29 @@ bool lists_outgrow_tokens(const Problem& p) {
          bytes_of_query * pair_extent(p.queries) > kAlwaysAllowed;
 }
 
+// Taller tiles waste more at the ends of sequences and at the edges of a window.
+bool suits_tall_tiles(const Problem& p) {
+  constexpr int64_t kLeastRows = 1024;
+  return p.queries.max_length >= kLeastRows && window_reach(p.window_left) >= kLeastRows;
+}
+
 const Image* image_for(const Call& call) {
   const Problem& p = call.problem;
   if (is_fp8(p)) return find_fp8_image(p, call.pass);
   if (decodes(call))
     return find_image("decode_sweep", dtype_name(p.dtype), kAny, p.head_dim_qk, p.head_dim_v);
-  if (call.pass == NVTE_ATTN_BACKWARD && features_of(p) == kPlain) {
-    const Image* part =
-        find_image(kPartKernel, dtype_name(p.dtype), kPlain, p.head_dim_qk, p.head_dim_v);
+  const uint32_t features = features_of(p) | (p.pages.table ? kPaged : kPlain);
+  const auto find = [&](std::string_view kernel) {
+    return find_image(kernel, dtype_name(p.dtype), features, p.head_dim_qk, p.head_dim_v);
+  };
+  if (call.pass == NVTE_ATTN_BACKWARD && features == kPlain) {
+    const Image* part = find(kPartKernel);
     if (part && parts_of_sweeps(p, *part) > 1) return part;
   }
-  return find_image(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward", dtype_name(p.dtype),
-                    features_of(p), p.head_dim_qk, p.head_dim_v);
+  if (call.pass == NVTE_ATTN_FORWARD && features == kPlain && suits_tall_tiles(p)) {
+    if (const Image* tall = find("forward_tall")) return tall;
+  }
+  return find(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward");
 }
 
 std::vector<std::string> refusals_of(const Call& call) {
@@ -107,8 +118,8 @@ std::vector<std::string> refusals_of(const Call& call) {
     refuse_if(p.d_bias.data && element_count(p.bias) > kMaxBiasGradient,
               "sums a bias gradient in fp32, and takes none above 2^28 elements");
   }
-  refuse_if(p.pages.table && !(decodes(call) && p.pages.size % kPageRowMultiple == 0),
-            "reads a paged KV cache only when decoding, and in pages of a multiple of 8 tokens");
+  refuse_if(p.pages.table && (is_fp8(p) || p.pages.size % kPageRowMultiple != 0),
+            "reads a paged KV cache only in 16 bits, and in pages of a multiple of 8 tokens");
   refuse_if(decodes(call) && features_of(p) & kMask, "decodes with cu_seqlens, not with a mask");
   refuse_if(lists_outgrow_tokens(p),
             "would list the tiles of this padding mask in more memory than q takes");
@@ -135,7 +146,7 @@ std::vector<std::string> refusals_of(const Call& call) {
 }
 
 std::string describe_missing_image(const Problem& problem) {
-  std::string features;
+  std::string features = problem.pages.table ? " with pages" : "";
   for (const auto& [bit, name] : {std::pair{kBias, "a bias"},
                                   {kMask, "a mask"},
                                   {kAlibi, "ALiBi"},

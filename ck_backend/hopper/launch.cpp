@@ -1,6 +1,7 @@
 #include "launch.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "mask/launch.h"
 #include "runtime/gpu_runtime.h"
@@ -65,7 +66,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   if (has_mask()) reserve_mask_bits(problem, params_.mask, workspace_);
   const int64_t row_bytes = (image.head_dim_qk + image.head_dim_v) * kElementBytes;
   const int64_t wave =
-      is_backward_ ? kBackwardWave : wave_of_queries(problem, image.own_rows(), row_bytes);
+      is_backward_ ? wave_of_keys(problem) : wave_of_queries(problem, image.own_rows(), row_bytes);
   params_.schedule =
       schedule_of(problem, round, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
   if (image.kernel == kPartKernel) {
@@ -75,13 +76,17 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
         workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));
   }
   blocks_ = persistent_blocks(problem, params_.schedule);
-  if (tile_count(params_.schedule) > blocks_ || is_ordered())
-    params_.claimed_tiles = workspace_.reserve<int32_t>(kMostSweeps);
+  if (tile_count(params_.schedule) > blocks_ || is_ordered()) reserve_counters();
   if (has_mask()) reserve_lists(problem, image, blocks_, params_, workspace_);
   if (!is_backward_) return;
 
   params_.query_tiles =
       schedule_of(problem, round, false, image.streamed_rows, wave, false, workspace_);
+  Schedule& order = params_.finishing.order = params_.query_tiles;
+  if (const Schedule& keys = params_.schedule; params_.finishing.added) {
+    order.heads_per_wave = keys.heads_per_wave * params_.heads_per_kv;
+    order.batch_first = keys.batch_first || (has_mask() && !keys.list);
+  }
   params_.slots = params_.query_tiles.capacity;
   const int64_t records = problem.heads * params_.slots;
   params_.statistics = workspace_.reserve<float>(records * statistics_floats(image.streamed_rows));
@@ -89,6 +94,18 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
                                                padded_to_panels(image.head_dim_qk));
   if (is_ordered()) params_.d_q_turns = workspace_.reserve<int32_t>(records);
   if (params_.d_sinks) params_.d_sink_shares = workspace_.reserve<float>(records);
+}
+
+void Launch::reserve_counters() {
+  const Schedule& keys = params_.schedule;
+  const int64_t groups = keys.heads * (keys.list ? 1 : params_.round.count);
+  const bool has_finishers = is_backward_ && !is_ordered() && groups > keys.heads_per_wave;
+  params_.counters = kMostSweeps + has_finishers * groups;
+  params_.claimed_tiles = workspace_.reserve<int32_t>(params_.counters);
+  if (!has_finishers) return;
+  if (problem_.d_q.data) params_.finishing.added = params_.claimed_tiles + kMostSweeps;
+  params_.finishing.done = workspace_.reserve<int32_t>(blocks_ * image_.consumers);
+  params_.finishing.blocks = blocks_;
 }
 
 // They come first, and so lie at the same place in every round.
@@ -113,17 +130,23 @@ int64_t Launch::most_tiles() const {
 void Launch::run(void* stream) {
   const Problem& p = problem_;
   const int query_rows = is_backward_ ? image_.streamed_rows : image_.own_rows();
-  const int key_rows = is_backward_ ? image_.own_rows() : image_.streamed_rows;
+  params_.box_rows =
+      std::gcd(p.pages.size, is_backward_ ? image_.own_rows() : image_.streamed_rows);
   params_.q = ragged_map(p, p.q, p.queries, p.heads, p.head_dim_qk, query_rows);
-  params_.k = ragged_map(p, p.k, p.keys, p.kv_heads, p.head_dim_qk, key_rows);
-  params_.v = ragged_map(p, p.v, p.keys, p.kv_heads, p.head_dim_v, key_rows);
+  params_.k = ragged_map(p, p.k, stored_keys(p), p.kv_heads, p.head_dim_qk, params_.box_rows);
+  params_.v = ragged_map(p, p.v, stored_keys(p), p.kv_heads, p.head_dim_v, params_.box_rows);
   if (is_backward_)
     params_.d_out = ragged_map(p, p.d_out, p.queries, p.heads, p.head_dim_v, query_rows);
   if (has_dense_bias(p)) params_.bias.map = bias_map(p, query_rows);
 
   const Launcher launcher{p.device_index, stream};
-  if (!has_mask() || params_.schedule.list) launcher.prepare(params_, is_backward_);
+  // The backward's first step and the making of lists clear the counters too.
+  if (params_.schedule.list || !(has_mask() || is_backward_))
+    launcher.prepare(params_, is_backward_);
   if (has_mask()) make_lists(launcher, params_);
+  if (p.pages.table)
+    launcher.start(*find_image("prepare"), "check_page_table", params_.round.count,
+                   kWarpgroupThreads, &params_);
   if (!is_backward_) return launcher.sweep(image_, blocks_, &params_);
 
   const Image& passes = companion(image_, "query_passes", kPlain);
@@ -134,7 +157,11 @@ void Launch::run(void* stream) {
   if (params_.d_sinks) pass("write_sink_gradient", p.heads);
   if (p.d_bias.data) pass("clear_bias_sums", bias_slots());
   launcher.sweep(image_, blocks_, &params_);
-  if (p.d_q.data) pass("postprocess", tile_count(params_.query_tiles));
+  constexpr int64_t kSuccessors = 8;  // as many as fit a multiprocessor
+  if (p.d_q.data) {
+    pass("postprocess",
+         params_.finishing.done ? kSuccessors * blocks_ : tile_count(params_.query_tiles));
+  }
   const bool is_last_round = params_.round.first + params_.round.count == p.batch;
   if (p.d_bias.data && is_last_round) pass("write_bias_gradient", bias_slots());
   if (p.d_v.data && takes_two_sweeps(image_.head_dim_qk, image_.head_dim_v)) {

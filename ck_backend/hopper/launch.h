@@ -22,6 +22,7 @@ class Launch {
   void run(void* stream);
 
  private:
+  void reserve_counters();
   void reserve_bias_sums();
   int64_t bias_slots() const;
   bool has_mask() const { return image_.features & kMask; }

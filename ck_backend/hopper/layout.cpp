@@ -11,7 +11,7 @@ namespace {
 
 // Larger waves even out the work better, and smaller ones keep more of their operands in L2.
 // Listed tiles differ more in length, so they need more evening out.
-constexpr int64_t kListedTilesPerWave = 512;
+constexpr int64_t kListedWaveFactor = 4;
 constexpr int64_t kWaveBytes = 16 << 20;  // of streamed keys
 // Tiles that wait for each other must start further apart.
 constexpr int64_t kOrderedWaveFactor = 4;
@@ -62,6 +62,7 @@ Params params_of(const Problem& problem, const Round& round) {
   params.d_lse = problem.d_lse;
   params.queries = side_of(problem.queries);
   params.keys = side_of(problem.keys);
+  params.pages = problem.pages;
   params.round = round;
   params.alibi_slopes = problem.alibi_slopes;
   params.alibi_slopes_batch_stride = problem.alibi_slopes_batch_stride;
@@ -104,9 +105,16 @@ int32_t tile_capacity(const Round& round, const Sequences& side, int tile_rows) 
   return std::min<int64_t>(capacity, std::numeric_limits<int32_t>::max());
 }
 
+// A tile for each multiprocessor, less a few that would often bring in another head.
+int64_t wave_of_keys(const Problem& problem) {
+  const int64_t units = gpu_runtime()->info(problem.device_index).compute_units;
+  return units - units / 32;
+}
+
 int64_t wave_of_queries(const Problem& problem, int tile_rows, int64_t row_bytes) {
   const int64_t heads_per_kv = problem.heads / problem.kv_heads;
-  return std::min(kWaveBytes * heads_per_kv / (tile_rows * row_bytes), kListedTilesPerWave);
+  return std::min(kWaveBytes * heads_per_kv / (tile_rows * row_bytes),
+                  kListedWaveFactor * wave_of_keys(problem));
 }
 
 Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, int tile_rows,
@@ -120,7 +128,7 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
     schedule.list_size = workspace.reserve<int32_t>(1);
   }
   const bool spans_batch = schedule.list || features_of(problem) & kMask;
-  if (spans_batch) wave = kListedTilesPerWave;
+  if (spans_batch) wave = kListedWaveFactor * wave_of_keys(problem);
   if (is_ordered) wave *= kOrderedWaveFactor;
   schedule.heads = of_keys ? problem.kv_heads : problem.heads;
   schedule.heads_per_wave =

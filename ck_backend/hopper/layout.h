@@ -30,6 +30,14 @@ class Workspace {
 
 Side side_of(const Sequences& side);
 
+// A page must hold whole swizzle patterns.
+inline constexpr int64_t kPageRowMultiple = 8;
+
+// The rows of K and V as they are stored: in pages, or in the sequences themselves.
+inline Sequences stored_keys(const Problem& problem) {
+  return problem.pages.table ? Sequences{.rows = problem.pages.size} : problem.keys;
+}
+
 // All but the tensor maps, the schedules and the workspace.
 Params params_of(const Problem& problem, const Round& round);
 
@@ -46,7 +54,7 @@ int32_t tile_capacity(const Round& round, const Sequences& side, int tile_rows);
 
 // About how many tiles go out together: in a backward, and where own queries meet `row_bytes` of
 // each key.
-inline constexpr int64_t kBackwardWave = 128;
+int64_t wave_of_keys(const Problem& problem);
 int64_t wave_of_queries(const Problem& problem, int tile_rows, int64_t row_bytes);
 
 // Tiles that wait for each other are ordered.

@@ -18,7 +18,8 @@ enum Feature : uint32_t {
   kDropout = 4,
   kBias = 8,
   kMask = 16,  // of pairs or of padding
-  kAny = 32
+  kPaged = 32,
+  kAny = 64
 };
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -105,16 +106,28 @@ struct Bias {
   float product_factor, sum_factor;  // score = (product_factor * q.k + bias) * sum_factor
 };
 
+// What parts/finishing.cuh works with. The counters are null where all is left to postprocess.
+struct Finishing {
+  Schedule order;  // of the query tiles: about that in which their sums are complete
+  int32_t* added;  // for each group, its key tiles that have added all of their dQ
+  int32_t* done;   // for each finisher of each block, the query tiles that it has written
+  int32_t blocks;
+};
+
 struct Params {
   RaggedMap q, k, v, d_out;
   Bias bias;
   NVTEAttnRows out, out_residual, d_out_rows, d_q, d_k, d_v;
   NVTEAttnRows lse, lse_residual, row_max, d_lse;
   Side queries, keys;
+  NVTEAttnPages pages;
+  int32_t box_rows;  // of one copy of keys, which lies in one page
   Round round;
   Schedule schedule;       // of the main kernel
-  Schedule query_tiles;    // of the backward's first and last step
+  Schedule query_tiles;    // of the backward's first step
   int32_t* claimed_tiles;  // for each sweep; null if no tile is claimed
+  int32_t counters;        // that lie from there on, and start at zero
+  Finishing finishing;
 
   // For each query tile of the backward, as [head, slot].
   float* statistics;

@@ -70,6 +70,7 @@ def test_hidden_tiles_are_never_read(gpu_target):
 
 
 PADDED = MASKED.but(batch=2, queries=300, lengths_q=(100, 290), mask_type="padding_causal")
+BIAS_AND_DROPOUT = {"bias_type": "post_scale_bias", "dropout": 0.1}
 CROSSED = {"keys": 200, "lengths_kv": (190, 60)}
 
 
@@ -81,7 +82,9 @@ CROSSED = {"keys": 200, "lengths_kv": (190, 60)}
         PADDED.but(padding="holes", **CROSSED, heads=1, mask_type="padding_causal_bottom_right"),
         PADDED.but(padding="holes", lengths_q=(0, 140), queries=150, heads=1, head_dim=256),
         PADDED.but(padding="holes", queries=296, bias_type="post_scale_bias", head_dim=32),
-        PADDED.but(padding="left", queries=296, bias_type="post_scale_bias", dropout=0.1, heads=1),
+        PADDED.but(padding="left", queries=296, heads=1, **BIAS_AND_DROPOUT),
+        PADDED.but(padding="left", bias_type="alibi", heads=1),
+        PADDED.but(padding="right", queries=296, heads=1, head_dim=128, **BIAS_AND_DROPOUT),
     ],
     ids=repr,
 )

@@ -19,6 +19,7 @@ from judge import Target, check, make_inputs, paged, run
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm._attention.fused import launch
 
+PROMPT = SMALL.but(queries=140, keys=410, lengths_q=(140, 9), lengths_kv=(410, 9))
 WIDE = SMALL.but(heads=10, queries=8, lengths_q=(8, 5))
 
 
@@ -108,10 +109,27 @@ def test_the_workspace_follows_the_query_rows_and_not_the_longest_step(hopper_ta
     assert call.kernel.startswith("hopper_decode_sweep") and size < padded_sums
 
 
-@pytest.mark.parametrize(("case", "page_size"), [(STEP, 20), (WHOLE.but(queries=17), 64)])
-def test_other_paged_calls_are_refused(hopper_target, case, page_size):
+@pytest.mark.parametrize(
+    ("case", "page_size", "name"),
+    [
+        (PROMPT, 16, "paged_bf16_d64"),
+        (
+            PROMPT.but(head_dim=128, window=(100, 0), softmax_type="learnable"),
+            24,
+            "paged_bf16_d128",
+        ),
+        (PROMPT.but(head_dim=256, softcap=5, dtype=torch.float16), 256, "paged_softcap_fp16_d256"),
+    ],
+)
+def test_prompts_read_pages(hopper_target, case, page_size, name):
+    with paged(page_size):
+        assert check(case, hopper_target)[0].kernel == f"hopper_forward_{name}"
+
+
+@pytest.mark.parametrize("case", [STEP, PROMPT], ids=["step", "prompt"])
+def test_other_page_sizes_are_refused(hopper_target, case):
     inputs = make_inputs(case, hopper_target.device)
-    with paged(page_size), pytest.raises(ValueError, match="paged KV cache only when decoding"):
+    with paged(20), pytest.raises(ValueError, match="in pages of a multiple of 8"):
         run(inputs, hopper_target.backend)
 
 

@@ -21,7 +21,7 @@ FEATURES = {
 BUSY = Case(batch=6, heads=16, kv_heads=8, queries=450, mask_type="causal", sharpness=2)
 PACKED = BUSY.but(format="thd", mask_type="padding_causal", gaps=True, spare_rows=150, keys=450)
 BIASED = BUSY.but(**FEATURES["bias"])
-HEADS = [(40, 40), (88, 96), (120, 104), (160, 128), (256, 200)]
+HEADS = [(40, 40), (72, 80), (88, 96), (120, 104), (160, 128), (256, 200)]
 
 
 @pytest.fixture(autouse=True)
@@ -49,8 +49,8 @@ def check_on_default_selection(case):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("qk", "v", "feature"),
-    [(64, 64, feature) for feature in FEATURES]
-    + [(128, 128, feature) for feature in FEATURES if feature != "bias_dropout"]
+    [(size, size, feature) for size in (64, 128) for feature in FEATURES]
+    + [(80, 80, "plain")]
     + [(96, 96, "plain"), (192, 128, "plain"), (256, 256, "plain"), (256, 256, "softcap")],
 )
 def test_each_pair_of_images(qk, v, feature, dtype):

@@ -15,13 +15,14 @@ HOPPER_HEADS = {
     ("dropout", "mask"): 128,
     ("softcap", "mask"): 256,
     ("bias", "mask"): 128,
-    ("bias", "dropout", "mask"): 64,
+    ("bias", "dropout", "mask"): 128,
     ("softcap",): 256,
     ("bias",): 128,
     ("alibi",): 128,
     ("dropout",): 128,
     ("alibi", "dropout"): 128,
-    ("bias", "dropout"): 64,
+    ("bias", "dropout"): 128,
+    ("alibi", "mask"): 128,
 }
 
 

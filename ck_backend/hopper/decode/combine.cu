@@ -1,6 +1,6 @@
 // Joins the records of each row in a fixed order, and writes the forward's results.
 #include "decode/params.h"
-#include "parts/checks.cuh"
+#include "parts/pages.cuh"
 #include "parts/softmax.cuh"
 
 namespace te_rocm::hopper {
@@ -128,20 +128,9 @@ __device__ void write_row(const DecodeParams& p, const Task& task, const Part& w
   write(p.row_max, whole.softmax.peak * p.unit);
 }
 
-// Only the pages in view: a sliding window's earlier ones may have been given up.
 __device__ void check_sequence(const DecodeParams& p, int batch) {
   if (threadIdx.x == 0) check_lengths(p, batch);
-  if (!p.pages.table) return;
-  const Tile tile{batch + 1, 0, span_of(p.queries, batch + 1, p.batch),
-                  span_of(p.keys, batch + 1, p.batch)};
-  const Band band = band_of(p, tile, p.most_queries, false);
-  const int32_t* const entries = p.pages.table + batch * p.pages.table_batch_stride;
-  const int size = p.pages.size, end = (band.end + size - 1) / size;
-  bool are_pages = true;
-#pragma unroll 8
-  for (int column = band.begin / size + threadIdx.x; column < end; column += kCombineThreads)
-    are_pages &= uint32_t(entries[column]) < p.pages.count;
-  require(are_pages, "a page table must name a page of the cache for every key in view");
+  if (p.pages.table) check_pages(p, batch);
 }
 
 }  // namespace

@@ -36,10 +36,6 @@ int64_t team_count(const Problem& problem, int64_t members, int64_t steps) {
 
 }  // namespace
 
-Sequences stored_keys(const Problem& problem) {
-  return problem.pages.table ? Sequences{.rows = problem.pages.size} : problem.keys;
-}
-
 DecodeLaunch::DecodeLaunch(const Problem& problem, const Image& image, void* workspace)
     : problem_(problem),
       image_(image),
@@ -47,7 +43,6 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, const Image& image, void* wor
       params_{params_of(problem, whole_batch(problem))} {
   DecodeParams& p = params_;
   p.q_rows = problem.q;
-  p.pages = problem.pages;
   p.box_rows = std::gcd(problem.pages.size, image.streamed_rows);
   p.most_queries = std::max<int64_t>(problem.queries.max_length, 1);
   p.query_rows = query_rows(problem);

@@ -6,12 +6,6 @@
 
 namespace te_rocm::hopper {
 
-// A page must hold whole swizzle patterns.
-inline constexpr int64_t kPageRowMultiple = 8;
-
-// The rows of K and V as they are stored: in pages, or in the sequences themselves.
-Sequences stored_keys(const Problem& problem);
-
 class DecodeLaunch {
  public:
   // The workspace may be null for asking about sizes.

@@ -21,8 +21,6 @@ struct alignas(8) TeamRange {
 
 struct DecodeParams : Params {
   NVTEAttnRows q_rows;
-  NVTEAttnPages pages;
-  int32_t box_rows;  // of one copy, which lies in one page
   int32_t most_queries;
   int32_t query_rows;  // of all batch entries
 

@@ -4,6 +4,7 @@
 // once. The blocks of a team read the same keys of adjacent heads at the same time. Each leaves a
 // record of its part of the softmax, for combine.cu.
 #include "decode/shares.cuh"
+#include "parts/pages.cuh"
 #include "parts/roles.cuh"
 #include "parts/softmax.cuh"
 #include "parts/visibility.cuh"
@@ -48,19 +49,9 @@ struct Member {
         team(blockIdx.x / p.row_tiles / p.kv_heads) {}
 };
 
-// Where one copy starts. A page stands for a batch entry whose sequence ends with the page's keys.
-struct Box {
-  Span span;
-  int batch, start;
-};
-
 __device__ Box box_at(const DecodeParams& p, const Stretch& stretch, int key) {
-  const Span& keys = stretch.tile.keys;
-  if (!p.pages.table) return {keys, stretch.batch, key};
-  if (key >= keys.length) return {};
-  const int size = p.pages.size, column = key / size, top = column * size;
-  const int page = p.pages.table[stretch.batch * p.pages.table_batch_stride + column];
-  return {{0, size, min(keys.length - top, size)}, page, key - top};
+  if (!p.pages.table) return {stretch.tile.keys, stretch.batch, key};
+  return paged_box(p, stretch.tile.keys, stretch.batch, stretch.band.begin, key);
 }
 
 // A lane copies each box of a tile, and looks up its page a step ahead. The lanes' copies start
@@ -70,7 +61,6 @@ __device__ void load_tiles(const DecodeParams& p, const RaggedMap& from, TileCha
   const Member member(p);
   const int row = lane() * p.box_rows;
   const bool has_box = row < kStreamedRows;
-  const int entries = p.pages.table ? p.pages.count : p.batch;
   uint32_t step = 0;
   Shares(p).for_each_stretch(member.team, [&](const Stretch& stretch) {
     int key = stretch.start + (has_box ? row : 0);
@@ -78,11 +68,10 @@ __device__ void load_tiles(const DecodeParams& p, const RaggedMap& from, TileCha
     for (int left = stretch.steps; left > 0; --left, ++step) {
       const Box box = next;
       next = box_at(p, stretch, key += kStreamedRows);
-      // A bad table must not send a copy outside the cache.
-      const int batch = min(max(box.batch, 0), entries - 1);
       Barrier& filled = channel.expect(step, sizeof(channel[step]));
       if (has_box)
-        channel[step].load(from, box.span, batch, member.kv_head, box.start, filled, row);
+        channel[step].load(from, box.span, entry_of(p, box), member.kv_head, box.start, filled,
+                           row);
     }
   });
 }

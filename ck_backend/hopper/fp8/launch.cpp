@@ -46,10 +46,10 @@ Fp8Launch::Fp8Launch(const Problem& problem, Pass pass, const Image& image, cons
     params_.claimed_tiles = workspace_.reserve<int32_t>(kMostSweeps);
   if (!is_backward_) return;
 
-  of_keys_ = schedule(true, image.own_rows(), kBackwardWave);
+  of_keys_ = schedule(true, image.own_rows(), wave_of_keys(problem));
   transposed_q_ = transposition(q_, image);
   transposed_d_out_ = transposition(d_out_, image);
-  params_.query_tiles = schedule(false, kRecordedQueries, kBackwardWave);
+  params_.query_tiles = schedule(false, kRecordedQueries, wave_of_keys(problem));
   params_.slots = params_.query_tiles.capacity;
   const int64_t records = problem.heads * params_.slots;
   params_.statistics = workspace_.reserve<float>(records * kRecordFloats);

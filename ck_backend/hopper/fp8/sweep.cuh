@@ -110,8 +110,7 @@ template <typename Consumer>
 __device__ void sweep(const Fp8Params& p) {
   play_roles<Shared>(
       p, [&](Shared& shared) { load_tiles(p, shared); },
-      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); },
-      [](Shared&, int) {});
+      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
 }
 
 }  // namespace te_rocm::hopper

@@ -51,6 +51,17 @@ __device__ inline void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ inline int load_acquiring(const int32_t* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Adds one. Whoever acquires the result sees all that this thread has written or waited for.
+__device__ inline void count_releasing(int32_t* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 template <int kRegisters>
 __device__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -92,6 +103,17 @@ class Barrier {
         "}" ::"r"(address()),
         "r"(phase % 2)
         : "memory");
+  }
+
+  __device__ bool has_passed(uint32_t phase) const {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; "
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(passed)
+        : "r"(address()), "r"(phase % 2)
+        : "memory");
+    return passed;
   }
 
   __device__ uint32_t address() const { return shared_address(&state_); }
@@ -206,6 +228,11 @@ __device__ inline void add_floats(void* target, const void* source, uint32_t byt
 __device__ inline void await_staged_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
+}
+
+// Until it has also added them.
+__device__ inline void await_staged_additions() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 __device__ inline void copy_box(void* target, const TensorMap& map, const int (&corner)[4],

@@ -53,11 +53,13 @@ __device__ inline uint32_t minimum_to_infinity(uint32_t pair) {
       "+f"(sums[n + 5]), "+f"(sums[n + 6]), "+f"(sums[n + 7])
 #define SUMS_N32 SUMS_8(0), SUMS_8(8)
 #define SUMS_N64 SUMS_N32, SUMS_8(16), SUMS_8(24)
-#define SUMS_N96 SUMS_N64, SUMS_8(32), SUMS_8(40)
+#define SUMS_N80 SUMS_N64, SUMS_8(32)
+#define SUMS_N96 SUMS_N80, SUMS_8(40)
 #define SUMS_N128 SUMS_N96, SUMS_8(48), SUMS_8(56)
 #define NAMES_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_N64 NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_N96 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_N80 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_N96 NAMES_N80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_N128 NAMES_N96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA(N, operands) \
   "wgmma.mma_async.sync.aligned.m64n" #N "k16" WGMMA_TYPES "{" NAMES_N##N "}, " operands ";"
@@ -80,17 +82,20 @@ __device__ void wgmma_shared(float* sums, uint64_t a, uint64_t b) {
 #undef INPUTS
 }
 
-// `a` is four registers, and b's summed axis runs down its rows.
-template <int N>
+// `a` is four registers, and kTransposed is only about b.
+template <int N, bool kAccumulate, bool kTransposed>
 __device__ void wgmma_registers(float* sums, const uint32_t* a, uint64_t b) {
-#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+#define INPUTS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
   if constexpr (N == 64) {
-    asm volatile(WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, 1") : SUMS_N64 : INPUTS);
+    asm volatile(WGMMA(64, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38") : SUMS_N64 : INPUTS);
+  } else if constexpr (N == 80) {
+    asm volatile(WGMMA(80, "{%40,%41,%42,%43}, %44, %45, 1, 1, %46") : SUMS_N80 : INPUTS);
   } else if constexpr (N == 96) {
-    asm volatile(WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, 1") : SUMS_N96 : INPUTS);
+    asm volatile(WGMMA(96, "{%48,%49,%50,%51}, %52, %53, 1, 1, %54") : SUMS_N96 : INPUTS);
   } else {
     static_assert(N == 128);
-    asm volatile(WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, 1") : SUMS_N128 : INPUTS);
+    asm volatile(WGMMA(128, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70") : SUMS_N128 : INPUTS);
   }
 #undef INPUTS
 }

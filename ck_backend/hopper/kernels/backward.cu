@@ -36,6 +36,11 @@ constexpr bool kSweepsPart = true;
 constexpr bool kSweepsPart = false;
 #endif
 
+// dQ is handed to the copy engine under the next step's first products, where that measured faster.
+constexpr bool kSendsLate = kOfValues && !kIsCramped && kHeadDimQK > 64;
+
+constexpr bool kHoldsOwnRows = kStreamedRows == kWarpgroupRows && kHeadDimQK <= 80;
+
 using Cursor = ConsumerCursor<true>;
 
 class Consumer {
@@ -46,7 +51,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     for (;; ++tile_) {
       shared_.k().wait(tile_);
-      if (work().is_last) return await_staged_reads();
+      if (work().is_last) break;
       visibility_ = {work(), consumer_};
       batch_ = work().batch;
       first_key_ = work().tile.start + first_row();
@@ -55,8 +60,14 @@ class Consumer {
       d_v_.clear();
       Cursor at(p_, work());
       int steps_left = work().steps;
-      if constexpr (kOfScores) shared_.v().wait(tile_);
+      keys_.open(shared_.k()[tile_], first_row());
+      if constexpr (kOfScores) {
+        shared_.v().wait(tile_);
+        values_.open(shared_.v()[tile_], first_row());
+        if constexpr (kHoldsOwnRows) shared_.v().release(tile_);
+      }
       take_step<true>(at, --steps_left == 0);
+      if (kOfScores && tile_ > 0) shared_.finishers.confirm_added(tile_ - 1);
       while (steps_left > 0) {
         at.advance(p_);
         take_step<false>(at, --steps_left == 0);
@@ -70,15 +81,18 @@ class Consumer {
       QueryGradient d_q;
       if constexpr (kOfScores) {
         start_query_gradient(d_q);
+        if (kSendsLate) send_staged();
         finish<0>(d_q);
       }
       shared_.k().release(tile_);
       if constexpr (kOfScores) {
-        add_to_sums(d_q);
+        add_to_sums(d_q, true);
         write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk, 0);
       }
       if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v, kHeadDimQK);
     }
+    if (threadIdx.x == kWarpgroupThreads) shared_.finishers.dismiss();
+    await_staged_reads();
   }
 
  private:
@@ -107,7 +121,7 @@ class Consumer {
       accumulate_values_alone(weights, at);
     } else {
       differentiate(weights, d_scores, at);
-      shared_.v().release_if(is_last, tile_);
+      if constexpr (!kHoldsOwnRows) shared_.v().release_if(is_last, tile_);
       if constexpr (kIsCramped || !kOfValues) {
         accumulate_queries_last<kIsFirst>(weights, d_scores);
       } else {
@@ -153,6 +167,7 @@ class Consumer {
     }
     constexpr bool kRunsBoth = kOfValues && !kIsCramped;
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
+    if (kSendsLate) send_staged();
     Hidden hidden;
     hidden.gather(p_.mask, work(), consumer_, at);
     const uint32_t kept = kFeatures & kDropout ? draw_dropout(at) : 0;
@@ -338,14 +353,15 @@ class Consumer {
   }
 
   __device__ void start_scores(Scores& scores) {
-    start_row_products<kHeadDimQK>(scores, shared_.k()[tile_].corner(first_row()),
+    start_row_products<kHeadDimQK>(scores, keys_.operand(shared_.k()[tile_], first_row()),
                                    shared_.q()[step_].corner());
   }
 
   __device__ void start_weight_gradient(Scores& d_weights) {
     shared_.d_out().wait(step_);
     start_row_products<kHeadDimV, kStartsFromDelta>(
-        d_weights, shared_.v()[tile_].corner(first_row()), shared_.d_out()[step_].corner());
+        d_weights, values_.operand(shared_.v()[tile_], first_row()),
+        shared_.d_out()[step_].corner());
   }
 
   __device__ void start_value_gradient(PackedScores& weights) {
@@ -367,14 +383,23 @@ class Consumer {
                                   share.second_channel - share.first_channel));
   }
 
-  __device__ void add_to_sums(const QueryGradient& d_q) const {
+  __device__ void add_to_sums(const QueryGradient& d_q, bool is_last = false) {
     const QueryGradientSums sums(p_.d_q_sums, pending_slot_, warp_);
     const int channels = QueryGradientShare(consumer_).channels;
     if (p_.d_q_turns) {
       shared_.ordering.add_to_queries(step_ - 1, [&] { sums.add(d_q, channels); });
     } else {
-      sums.add_through<kStagedVectors>(shared_.d_q_staging[warp_], d_q, channels);
+      sums.stage<kStagedVectors>(shared_.d_q_staging[warp_], d_q, channels);
+      staged_slot_ = pending_slot_;
+      if (!kSendsLate || is_last) send_staged();
     }
+  }
+
+  __device__ void send_staged() {
+    if (kSendsLate && staged_slot_ < 0) return;
+    QueryGradientSums(p_.d_q_sums, staged_slot_, warp_)
+        .send<kStagedVectors>(shared_.d_q_staging[warp_], QueryGradientShare(consumer_).channels);
+    staged_slot_ = -1;
   }
 
   template <int kChannels>
@@ -398,8 +423,10 @@ class Consumer {
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   int batch_, first_key_, diagonal_;
-  int pending_slot_;
+  int pending_slot_, staged_slot_ = -1;
   Visibility<kStreamedRows, true> visibility_;
+  OwnRows<kHeadDimQK, kHoldsOwnRows> keys_;
+  OwnRows<kHeadDimV, kHoldsOwnRows> values_;
   Fragment<kHeadDimQK> d_k_;
   Fragment<kHeadDimV> d_v_;
 };
@@ -408,11 +435,16 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention(const __grid_constant__ Params p) {
+  uint32_t reported = 0;
   play_roles<Shared>(
       p, [&](Shared& shared) { load_tiles(p, shared); },
       [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); },
-      [&](Shared& shared, int usher) {
-        if (kOfScores && p.d_q_turns) usher_tiles(p, shared, usher);
+      [&](Shared& shared, uint32_t tile) {
+        if (kOfScores && p.finishing.added) shared.finishers.report(p, shared.work, tile, reported);
+      },
+      [&](Shared& shared, int helper) {
+        if (kOfScores && p.d_q_turns) usher_tiles(p, shared, helper);
+        if (kOfScores && p.finishing.added) shared.finishers.run(p, helper);
       });
 }
 

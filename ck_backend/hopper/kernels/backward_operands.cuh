@@ -4,6 +4,7 @@
 #include "kernels/image.cuh"
 #include "mask/scrub.cuh"
 #include "parts/bias.cuh"
+#include "parts/finishing.cuh"
 #include "parts/ordering.cuh"
 #include "parts/query_record.cuh"
 #include "parts/roles.cuh"
@@ -59,6 +60,7 @@ struct Shared : Tiles {
   // Phase n: the score gradients of step n are stored, and those of step n - 1 have been read.
   Barrier d_scores_swapped;
   Ordering ordering;
+  Finishers finishers;
   WorkQueue work;
   Relay relay;
   Barrier landed;
@@ -71,6 +73,7 @@ struct Shared : Tiles {
     bias_signals.init(kConsumerWarps);
     d_scores_swapped.init(kConsumerWarps);
     ordering.init();
+    finishers.init();
     work.init();
     if (kHasMask) landed.init(1);
   }

@@ -8,6 +8,7 @@
 #include "parts/bias.cuh"
 #include "parts/dropout.cuh"
 #include "parts/output.cuh"
+#include "parts/pages.cuh"
 #include "parts/roles.cuh"
 #include "parts/softmax.cuh"
 #include "parts/visibility.cuh"
@@ -28,6 +29,8 @@ constexpr int kValueStages =
                    kStreamedStages * (sizeof(KeyTile) + kHasBias * sizeof(StreamedBias))) /
                       sizeof(ValueTile),
                   4);
+
+constexpr bool kHoldsQueries = kConsumers == 2 && kHeadDimQK <= 192;
 
 using QueryChannel = Channel<QueryTile, kOwnStages>;
 using KeyChannel = Channel<KeyTile, kStreamedStages>;  // The bias comes with the keys.
@@ -59,6 +62,22 @@ struct Shared {
   __device__ ValueChannel v() { return {v_tiles, v_signals}; }
 };
 
+// A lane copies each box of a tile.
+__device__ void load_from_pages(const Params& p, Shared& shared, const Work& work, int start,
+                                uint32_t step) {
+  const int row = lane() * p.box_rows, first_seen = work.tile.start + work.band.lowest;
+  const bool has_box = row < kStreamedRows;
+  const int key = has_box && start + row < work.band.end ? start + row : work.tile.keys.length;
+  const Box box = paged_box(p, work.tile.keys, work.batch, first_seen, key);
+  const int entry = entry_of(p, box), kv_head = work.head / p.heads_per_kv;
+  const auto load = [&](auto channel, const RaggedMap& from) {
+    Barrier& filled = channel.expect(step, sizeof(channel[step]));
+    if (has_box) channel[step].load(from, box.span, entry, kv_head, box.start, filled, row);
+  };
+  load(shared.k(), p.k);
+  load(shared.v(), p.v);
+}
+
 // Hiding a score also stops a NaN, so only the values need their holes cleared.
 __device__ void load_tiles(const Params& p, Shared& shared) {
   Scrubber scrubber(shared.landed);
@@ -74,6 +93,10 @@ __device__ void load_tiles(const Params& p, Shared& shared) {
     for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
       shared.work.announce(left, left == work.steps);
       shared.relay.tell(step, at);
+      if constexpr (kFeatures & kPaged) {
+        load_from_pages(p, shared, work, at.start, step);
+        continue;
+      }
       constexpr int kKeyBytes = sizeof(KeyTile) + kHasBias * sizeof(StreamedBias);
       shared.k().fill(step, kKeyBytes, [&](KeyTile& k, Barrier& filled) {
         k.load(p.k, work.tile.keys, work.batch, kv_head, at.start, filled);
@@ -132,6 +155,8 @@ class Consumer {
   __device__ bool open_tile() {
     shared_.q().wait(tile_);
     if (work().is_last) return false;
+    queries_.open(shared_.q()[tile_], consumer_ * kWarpgroupRows);
+    if constexpr (kHoldsQueries) shared_.q().release(tile_);
     keys_ = {p_, work()};
     visibility_ = {work(), consumer_};
     if constexpr (kFeatures & kAlibi) {
@@ -154,7 +179,8 @@ class Consumer {
   __device__ void start_products() {
     shared_.k().wait(step_);
     turns_.wait();
-    start_row_products<kHeadDimQK>(scores_, shared_.q()[tile_].corner(consumer_ * kWarpgroupRows),
+    start_row_products<kHeadDimQK>(scores_,
+                                   queries_.operand(shared_.q()[tile_], consumer_ * kWarpgroupRows),
                                    shared_.k()[step_].corner());
     if constexpr (kWithSum) start_sum();
     turns_.pass();
@@ -169,7 +195,7 @@ class Consumer {
     if constexpr (kHasBias)
       shared_.bias_tiles[step_ % kStreamedStages].add_to<false>(scores_, p_.bias, consumer_);
     shared_.k().release(step_);
-    shared_.q().release_if(keys_.is_last(), tile_);
+    if constexpr (!kHoldsQueries) shared_.q().release_if(keys_.is_last(), tile_);
 
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
     if constexpr (kFeatures & kAlibi) apply_alibi(p_, scores_, slope_, level_key_ - keys_.start);
@@ -222,6 +248,7 @@ class Consumer {
   int level_key_;  // on the diagonal of the warpgroup's first query
   Visibility<kStreamedRows, false> visibility_;
   OnlineSoftmax softmax_;
+  OwnRows<kHeadDimQK, kHoldsQueries> queries_;
   Fragment<kStreamedRows> scores_;
   PackedFragment<kStreamedRows> weights_;
   Fragment<kHeadDimV> out_;
@@ -233,8 +260,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention(const __grid_constant__ Params p) {
   play_roles<Shared>(
       p, [&](Shared& shared) { load_tiles(p, shared); },
-      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); },
-      [](Shared&, int) {});
+      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
 }
 
 }  // namespace te_rocm::hopper

@@ -1,6 +1,7 @@
 // Runs before a round: clears what it adds to, and checks and lists the tiles of sequences with
 // their own lengths.
 #include "parts/checks.cuh"
+#include "parts/pages.cuh"
 #include "parts/schedule.cuh"
 #include "parts/sort.cuh"
 
@@ -60,6 +61,11 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
   // Listed tiles leave some slots unused.
   for (int slot = threadIdx.x; slot < p.heads * p.slots; slot += kPrepareThreads)
     p.d_sink_shares[slot] = 0;
+}
+
+extern "C" __global__ void __launch_bounds__(kWarpgroupThreads)
+    check_page_table(const __grid_constant__ Params p) {
+  check_pages(p, p.round.first + blockIdx.x);
 }
 
 }  // namespace te_rocm::hopper

@@ -2,7 +2,7 @@
 #include "parts/bias.cuh"
 #include "parts/key_shares.cuh"
 #include "parts/output.cuh"
-#include "parts/query_record.cuh"
+#include "parts/query_gradient.cuh"
 #include "parts/recording.cuh"
 
 namespace te_rocm::hopper {
@@ -74,10 +74,13 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128     
                                                             : kStreamedRows > 64 ? 3
                                                                                  : 4)
     preprocess(const __grid_constant__ Params p) {
+  if (const int64_t n = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; n < p.counters)
+    p.claimed_tiles[n] = 0;
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kStreamedRows);
-  QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32).clear();
+  QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32)
+      .clear(QueryGradientShare(threadIdx.x / kWarpgroupThreads).channels);
   if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
   record_statistics<Statistics>(p, work, slot, false, [&](bool is_token, int row) {
     return share_of_row(p, work, is_token, row);
@@ -94,26 +97,18 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   if (threadIdx.x == 0) p.d_sinks[blockIdx.x] = p.round.first ? p.d_sinks[blockIdx.x] + sum : sum;
 }
 
-// Scales and rounds the tile's dQ sums.
+// Writes the tiles of dQ that the sweep has left. Several blocks take over from each of its own.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     postprocess(const __grid_constant__ Params p) {
-  const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
-  if (work.is_last) return;
-  const int part = threadIdx.x / kWarpgroupThreads;
-  const QueryGradientShare share(part);
-  const QueryGradientSums sums(
-      p.d_q_sums, query_slot(p, work, work.head, work.tile.start, kStreamedRows), threadIdx.x / 32);
-  __shared__ SharedTile<kOwnRows, kPanelChannels> staging;
-  unrolled<0, kShareChannels, kPanelChannels>([&]<int kFirst>() {
-    constexpr int kChannels = std::min(kShareChannels - kFirst, kPanelChannels);
-    const int channel = kFirst == 0 ? share.first_channel : share.second_channel;
-    Fragment<kChannels> d_q;
-    sums.read(d_q, kFirst);
-    write_rows(d_q, {p.scale, p.scale},
-               {p.d_q, work.tile.queries, work.batch, work.head, work.tile.start + share.first_row,
-                channel, min(channel + kChannels, p.head_dim_qk)},
-               staging, part);
-  });
+  const int warp = threadIdx.x / 32;
+  int index = blockIdx.x;
+  if (const auto& [order, added, done, blocks] = p.finishing; done)
+    index += done[index % blocks * kConsumers + threadIdx.x / kWarpgroupThreads] * blocks;
+  for (;; index += gridDim.x) {
+    const Work queries = work_at(p, p.finishing.order, index, kOwnRows);
+    if (queries.is_last) return;
+    write_query_gradient<4>(p, queries, warp);
+  }
 }
 
 // Adds up the parts of a cut sweep. A block takes one key tile.

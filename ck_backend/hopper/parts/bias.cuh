@@ -33,7 +33,7 @@ struct BiasTile : SharedTile<kQueries, kKeys> {
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
       uint32_t pairs[4];
-      load_blocks<kKeysOnRows>(
+      this->template load_blocks<kKeysOnRows>(
           pairs, kKeysOnRows ? first + step * 16 * this->kRowBytes
                              : (first ^ (step % 4 * 32)) + step / 4 * sizeof(this->panels[0]));
 #pragma unroll
@@ -47,22 +47,6 @@ struct BiasTile : SharedTile<kQueries, kKeys> {
     publish_to_async_units();  // The copy engine must not overtake these reads.
     if (bias.sum_factor != 1)
       scores.for_each([&](float& score, int, int) { score *= bias.sum_factor; });
-  }
-
- private:
-  template <bool kTransposed>
-  __device__ static void load_blocks(uint32_t (&pairs)[4], uint32_t address) {
-#define LOAD(variant)                                                                        \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])              \
-               : "r"(address)                                                                \
-               : "memory")
-    if constexpr (kTransposed) {
-      LOAD(".trans");
-    } else {
-      LOAD("");
-    }
-#undef LOAD
   }
 };
 

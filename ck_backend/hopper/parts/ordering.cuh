@@ -96,8 +96,7 @@ class Ordering {
   // Raising `turn` to a maximum keeps overlapping sequences, which are bad input, from leaving a
   // tile waiting.
   __device__ void let_in(int usher, uint32_t phase, int32_t* turn, int awaited, int next) {
-    for (int seen = 0; seen < awaited;)
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turn) : "memory");
+    while (awaited > 0 && load_acquiring(turn) < awaited) continue;
     allowed_[usher].arrive_for_warp();
     added_[usher].wait(phase);
     if (lane() == 0)

@@ -26,6 +26,11 @@ struct QueryGradientShare {
         channels(kHeadDimQK % kPanelChannels && consumer ? kHeadDimQK % kPanelChannels
                                                          : kShareChannels) {}
 
+  __device__ int channel_of(int column) const {
+    return column < kPanelChannels ? first_channel + column
+                                   : second_channel + column - kPanelChannels;
+  }
+
   int first_row, first_channel, second_channel;
   int channels;  // The rest is padding.
 };

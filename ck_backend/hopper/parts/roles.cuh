@@ -17,7 +17,9 @@ class WorkQueue {
     wanted_.init(1);
   }
 
-  __device__ void schedule(const Params& p) {
+  // Calls attend(tile) after it has handed each one out.
+  template <typename Attend>
+  __device__ void schedule(const Params& p, Attend attend) {
     const int unclaimed = p.d_q_turns ? 0 : gridDim.x;
     int index = p.d_q_turns ? atomicAdd(p.claimed_tiles, 1) : blockIdx.x;
     for (uint32_t tile = 0;; ++tile) {
@@ -25,6 +27,7 @@ class WorkQueue {
           kHasMask ? listed_work_at(p, index) : work_at(p, p.schedule, index, kStreamedRows);
       described_.arrive();
       if (work.is_last) return;
+      attend(tile);
       wanted_.wait(tile);
       index = unclaimed + (p.claimed_tiles ? atomicAdd(p.claimed_tiles, 1) : 0);
     }
@@ -76,14 +79,24 @@ __device__ void divide_warps(const KernelParams& p, Produce produce, Compute com
 }
 
 // The loader's warpgroup has two warps to spare, which run `assist`.
-template <typename Shared, typename Load, typename Compute, typename Assist>
-__device__ void play_roles(const Params& p, Load load, Compute compute, Assist assist) {
+template <typename Shared, typename Load, typename Compute, typename Attend, typename Assist>
+__device__ void play_roles(const Params& p, Load load, Compute compute, Attend attend,
+                           Assist assist) {
   const auto produce = [&](Shared& shared, int warp) {
-    if (warp == 0) load(shared);
-    if (threadIdx.x == 32) shared.work.schedule(p);
-    if (warp >= 2) assist(shared, warp - 2);
+    if (warp == 0) {
+      load(shared);
+    } else if (warp >= 2) {
+      assist(shared, warp - 2);
+    } else if (lane() == 0) {
+      shared.work.schedule(p, [&](uint32_t tile) { attend(shared, tile); });
+    }
   };
   divide_warps<Shared, kProducerRegisters>(p, produce, compute);
+}
+
+template <typename Shared, typename Load, typename Compute>
+__device__ void play_roles(const Params& p, Load load, Compute compute) {
+  play_roles<Shared>(p, load, compute, [](Shared&, uint32_t) {}, [](Shared&, int) {});
 }
 
 }  // namespace te_rocm::hopper

@@ -72,9 +72,13 @@ __device__ inline Band part_of(const Band& band, int part, int parts, int stream
           min(band.begin + end * streamed_rows, band.end)};
 }
 
+__device__ inline int tiles_of_member(const Schedule& schedule) {
+  return schedule.list ? *schedule.list_size : schedule.tiles;
+}
+
 __device__ inline Work work_at(const Params& p, const Schedule& schedule, int index,
                                int streamed_rows) {
-  const int tiles = schedule.list ? *schedule.list_size : schedule.tiles;
+  const int tiles = tiles_of_member(schedule);
   const int members = schedule.list ? schedule.heads : schedule.heads * p.round.count;
   const int countdown = tiles * members - 1 - index / schedule.parts;
   if (countdown < 0) return {.is_last = true};

@@ -20,9 +20,11 @@ class Sums {
   // A thread's values in the eight columns from 8 * index.
   __device__ float4& at(int index, int thread = lane()) const { return warp_[index * 32 + thread]; }
 
-  __device__ void clear() const {
+  __device__ void clear(int columns = kColumns) const {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) at(i) = {};
+    for (int i = 0; i < kVectors; ++i) {
+      if (8 * i < columns) at(i) = {};
+    }
   }
 
   // The warp cannot reuse these registers until they have left for L2, which takes long.
@@ -38,27 +40,34 @@ class Sums {
     }
   }
 
-  // Leaves to the copy engine as much as fits the warp's `staging`.
+  // Puts as much as fits into the warp's `staging`, for send(), and adds the rest.
   template <int kStaged>
-  __device__ void add_through(float4 (*staging)[32], const Fragment<kColumns>& fragment,
-                              int columns) const {
+  __device__ void stage(float4 (*staging)[32], const Fragment<kColumns>& fragment,
+                        int columns) const {
     if constexpr (kStaged > 0) {
       await_staged_reads();
 #pragma unroll
       for (int i = 0; i < kStaged; ++i)
         staging[i][lane()] = reinterpret_cast<const float4*>(fragment.values)[i];
+    }
+    add(fragment, columns, kStaged);
+  }
+
+  // Leaves that to the copy engine.
+  template <int kStaged>
+  __device__ void send(float4 (*staging)[32], int columns) const {
+    if constexpr (kStaged > 0) {
       publish_to_async_units();
       __syncwarp();
       if (is_elected()) add_floats(warp_, staging, min(kStaged, columns / 8) * sizeof(staging[0]));
     }
-    add(fragment, columns, kStaged);
   }
 
   template <int kPart>
   __device__ void read(Fragment<kPart>& part, int first_column) const {
 #pragma unroll
     for (int i = 0; i < kPart / 8; ++i)
-      reinterpret_cast<float4*>(part.values)[i] = at(first_column / 8 + i);
+      reinterpret_cast<float4*>(part.values)[i] = __ldcg(&at(first_column / 8 + i));
   }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "isa/sync.cuh"
 #include "isa/wgmma.cuh"
@@ -101,17 +102,18 @@ struct alignas(1024) SharedTile {
   // The warpgroup's rows start at `first_row`.
   template <int kColumns>
   __device__ void store(const PackedFragment<kColumns>& fragment, int first_row) {
-    const uint32_t thread = opaque(threadIdx.x);
-    const uint32_t row = first_row + thread % kWarpgroupThreads / 32 * 16 + thread % 16;
-    const uint32_t first_chunk = address(row, thread % 32 / 16 * 8);
-#pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
-      const uint32_t* pairs = fragment.pairs + 4 * step;
-      const uint32_t target = (first_chunk ^ (step % 4 * 32)) + step / 4 * sizeof(panels[0]);
+    for_each_block(fragment, first_row, [](const uint32_t* pairs, uint32_t target) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target),
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
-    }
+    });
+  }
+
+  template <int kColumns>
+  __device__ void fetch(PackedFragment<kColumns>& fragment, int first_row) const {
+    for_each_block(fragment, first_row,
+                   [](uint32_t* pairs, uint32_t source) { load_blocks<false>(pairs, source); });
+    publish_to_async_units();  // The copy engine must not overtake these reads.
   }
 
   // Eight channels of the first panel.
@@ -149,7 +151,36 @@ struct alignas(1024) SharedTile {
     return shared_address(this) + (offset(row, channel) ^ (row % 8 * 16));
   }
 
+ protected:
+  // Four blocks of 8 x 8, whose rows the lanes point to.
+  template <bool kTransposed>
+  __device__ static void load_blocks(uint32_t* pairs, uint32_t address) {
+#define LOAD(variant)                                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])              \
+               : "r"(address)                                                                \
+               : "memory")
+    if constexpr (kTransposed) {
+      LOAD(".trans");
+    } else {
+      LOAD("");
+    }
+#undef LOAD
+  }
+
  private:
+  // Calls move(pairs, address) for each 16 columns of a warpgroup's rows.
+  template <typename Packed, typename Move>
+  __device__ void for_each_block(Packed& fragment, int first_row, Move move) const {
+    const uint32_t thread = opaque(threadIdx.x);
+    const uint32_t row = first_row + thread % kWarpgroupThreads / 32 * 16 + thread % 16;
+    const uint32_t first_chunk = address(row, thread % 32 / 16 * 8);
+#pragma unroll
+    for (int step = 0; step < sizeof(fragment) / 16; ++step)
+      move(fragment.pairs + 4 * step,
+           (first_chunk ^ (step % 4 * 32)) + step / 4 * sizeof(panels[0]));
+  }
+
   __device__ static uint32_t offset(uint32_t row, uint32_t channel) {
     return channel / kPanelChannels * kRows * kRowBytes + row * kRowBytes +
            channel % kPanelChannels * 2;
@@ -166,14 +197,43 @@ __device__ void unrolled(Body body) {
 
 // Each start_* begins one group of products. They end in order, at finish().
 
-// result = left right^T over kChannels, or += with kAccumulate
+// A warpgroup's rows of its own tile, as the left operand of products. Shared memory bounds those,
+// so the rows are better held in registers, where there are enough.
+template <int kChannels, bool kIsHeld>
+class OwnRows {
+ public:
+  template <typename Tile>
+  __device__ void open(const Tile& tile, int first_row) {
+    if constexpr (kIsHeld) tile.fetch(held_, first_row);
+  }
+
+  template <typename Tile>
+  __device__ decltype(auto) operand(const Tile& tile, int first_row) const {
+    if constexpr (kIsHeld) {
+      return (held_);
+    } else {
+      return tile.corner(first_row);
+    }
+  }
+
+ private:
+  PackedFragment<kChannels> held_;
+};
+
+// result = left right^T over kChannels, or += with kAccumulate. `left` is a tile's corner, or a
+// fragment in registers.
 template <int kChannels, bool kAccumulate = false, int kColumns, typename Left, typename Right>
-__device__ void start_row_products(Fragment<kColumns>& result, Left left, Right right) {
+__device__ void start_row_products(Fragment<kColumns>& result, const Left& left, Right right) {
   if constexpr (kAccumulate) result.pin();
   wgmma_begin();
   unrolled<0, kChannels, 16>([&]<int kChannel>() {
-    wgmma_shared<kColumns, (kAccumulate || kChannel > 0), false>(
-        result.values, left.descriptor(0, kChannel), right.descriptor(0, kChannel));
+    constexpr bool kAdds = kAccumulate || kChannel > 0;
+    const uint64_t columns = right.descriptor(0, kChannel);
+    if constexpr (std::is_same_v<Left, PackedFragment<kChannels>>) {
+      wgmma_registers<kColumns, kAdds, false>(result.values, left.pairs + kChannel / 4, columns);
+    } else {
+      wgmma_shared<kColumns, kAdds, false>(result.values, left.descriptor(0, kChannel), columns);
+    }
   });
   wgmma_commit();
 }
@@ -198,7 +258,7 @@ __device__ void start_weighted_sum(Fragment<kChannels>& sums, PackedFragment<kRo
   wgmma_begin();
   unrolled<0, kRows, 16>([&]<int kRow>() {
     unrolled<0, kChannels, 128>([&]<int kChannel>() {
-      wgmma_registers<std::min(kChannels - kChannel, 128)>(
+      wgmma_registers<std::min(kChannels - kChannel, 128), true, true>(
           sums.values + kChannel / 2, weights.pairs + kRow / 4, rows.descriptor(kRow, kChannel));
     });
   });
