@@ -206,6 +206,7 @@ void add_memory(OpcodeTable& table) {
 
   const std::pair<const char*, Update> updates[] = {
       {"add", [](u32 old, u32 value, u32) { return old + value; }},
+      {"smax", [](u32 old, u32 value, u32) { return u32(std::max(i32(old), i32(value))); }},
       {"cmpswap", [](u32 old, u32 value, u32 expected) { return old == expected ? value : old; }},
       {"add_f32", [](u32 old, u32 value, u32) { return bits_of(as_f32(old) + as_f32(value)); }},
       {"pk_add_f16", add_halves<from_f16, to_f16>},

@@ -10,6 +10,7 @@ u32 to_f16_toward_zero(f32 value) {
 }
 
 f32 max_or_nan(f32 a, f32 b) { return a > b || std::isnan(a) ? a : b; }
+f32 min_or_nan(f32 a, f32 b) { return a < b || std::isnan(a) ? a : b; }
 
 // The transcendental unit takes and gives no denormals. Its last bit is not modelled.
 template <typename Function>
@@ -67,6 +68,8 @@ void add_extremes(OpcodeTable& table) {
             lanewise([](f32 a, f32 b, f32 c) { return min_number(min_number(a, b), c); }));
   table.add("v_maximum3_f32",
             lanewise([](f32 a, f32 b, f32 c) { return max_or_nan(max_or_nan(a, b), c); }));
+  table.add("v_minimum3_f32",
+            lanewise([](f32 a, f32 b, f32 c) { return min_or_nan(min_or_nan(a, b), c); }));
 }
 
 void add_functions(OpcodeTable& table) {
