@@ -12,9 +12,10 @@ from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
 from benchmarks.layers import MODELS, Model
+from transformer_engine_rocm._ops import fp8_cast
 from transformer_engine_rocm._ops.activation import Activation
 from transformer_engine_rocm._ops.dropout import bias_dropout_add
-from transformer_engine_rocm._ops.fp8_cast import Scaling, cast_and_transpose
+from transformer_engine_rocm._ops.fp8_cast import Scaling
 from transformer_engine_rocm._ops.fp8_product import dtype_on
 from transformer_engine_rocm._ops.heads import Part, unpack_heads
 from transformer_engine_rocm._ops.norm import Norm, add_and_normalize
@@ -29,10 +30,10 @@ def _cases(m: Model) -> Iterator[Case]:
         return m.batch, m.seq, *features
 
     def add_norm(x: Tensor, branch: Tensor, weight: Tensor) -> Any:
-        return add_and_normalize(x, branch, Norm(weight, None, 1e-5))
+        return add_and_normalize(x, branch, Norm(weight, None, 1e-5), x.dtype)
 
     def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-        return add_and_normalize(x, None, Norm(weight, bias, 1e-5, is_centred=True))
+        return add_and_normalize(x, None, Norm(weight, bias, 1e-5, is_centred=True), x.dtype)
 
     def heads(packed: Tensor, *weights: Tensor) -> Any:
         q, k = [Norm(each, None, 1e-6) for each in weights] or (None, None)
@@ -40,17 +41,17 @@ def _cases(m: Model) -> Iterator[Case]:
         return unpack_heads(packed, parts)
 
     h, f, size, members = m.hidden, m.ffn, m.head_size, m.heads // m.kv_heads
-    rotation = Rotation.of_angles(torch.rand(1, m.seq, 1, size, device="cuda"), interleaved=False)
+    rotation = Rotation(torch.rand(1, m.seq, 1, size, device="cuda"), None, interleaved=False)
     packed = matrix(m.kv_heads, members + 2, size)
     qk, v = (m.heads + m.kv_heads) * size, m.kv_heads * size
-    swiglu, gelu = Activation("swiglu", {}), Activation("gelu", {})
+    swiglu, gelu = Activation("swiglu"), Activation("gelu")
     yield "copy", lambda x: -x, [matrix(h)], 2 * h, 2 * h
     yield "add, RMSNorm", add_norm, [matrix(h), matrix(h), (h,)], 4 * h, 4 * h
     yield "LayerNorm", layer_norm, [matrix(h), (h,), (h,)], 2 * h, 4 * h
     yield "RoPE", heads, [packed], 2 * (qk + v), 2 * (qk + v)
     yield "QK norm, RoPE", heads, [packed, (size,), (size,)], 2 * qk, 3 * qk + 2 * v
-    yield "SwiGLU", lambda x: swiglu(x, None), [matrix(2 * f)], 3 * f, 5 * f
-    yield "bias, GELU", lambda x, bias: gelu(x, bias), [matrix(f), (f,)], 2 * f, 3 * f
+    yield "SwiGLU", lambda x: swiglu.apply(x, None), [matrix(2 * f)], 3 * f, 5 * f
+    yield "bias, GELU", gelu.apply, [matrix(f), (f,)], 2 * f, 3 * f
     shapes = [matrix(h), (h,), matrix(h)]
     yield "bias, dropout, add", partial(bias_dropout_add, rate=0.1), shapes, 3 * h, 2 * h
 
@@ -73,11 +74,37 @@ def _microseconds(function: Callable[..., Any], shapes: list[tuple[int, ...]]) -
 
 
 def _print_casts(m: Model, dtype: torch.dtype) -> None:
-    x = torch.randn(m.batch * m.seq, m.ffn, dtype=torch.bfloat16, device="cuda")
-    for name, scale, moved in (("given", torch.ones((), device="cuda"), 4), ("fitted", None, 6)):
-        cast = partial(cast_and_transpose, x, Scaling(dtype, scale), rows=True, columns=True)
-        us = 1e3 * do_bench_cudagraph(cast, rep=2, return_mode="median")
-        print(f"{m.name:11} {'FP8, ' + name + ' scale':19}", _cell(us, moved * x.numel()))
+    def matrix(width: int) -> Tensor:
+        return torch.randn(m.batch * m.seq, width, dtype=torch.bfloat16, device="cuda")
+
+    x, hidden, d_out = matrix(m.hidden), matrix(2 * m.ffn), matrix(m.ffn)
+    norm, swiglu = Norm(x[0], None, 1e-5), Activation("swiglu")
+    given = Scaling(dtype, torch.ones((), device="cuda"))
+    gradient = partial(fp8_cast.cast_activations_gradient, swiglu, d_out, hidden, None)
+    # The bytes for each token that a cast moves, and those that fitting its scale adds
+    casts: dict[str, tuple[Callable[[Scaling], object], int, int]] = {
+        "matrix": (
+            partial(fp8_cast.cast_and_transpose, d_out, rows=True, columns=True),
+            4 * m.ffn,
+            2 * m.ffn,
+        ),
+        "RMSNorm": (partial(fp8_cast.cast_norm, x, None, norm), 5 * m.hidden, 0),
+        "SwiGLU": (partial(fp8_cast.cast_activation, swiglu, hidden, None), 5 * m.ffn, 4 * m.ffn),
+        "its gradient": (
+            partial(gradient, forward=given, wanted=(True,) * 4),
+            11 * m.ffn,
+            6 * m.ffn,
+        ),
+    }
+    for name, (cast, moved, added) in casts.items():
+        cells = (
+            _cell(
+                1e3 * do_bench_cudagraph(partial(cast, scaling), rep=2, return_mode="median"),
+                len(x) * count,
+            )
+            for scaling, count in ((given, moved), (Scaling(dtype), moved + added))
+        )
+        print(f"{m.name:11} {'FP8, ' + name:19}", "   ".join(cells), flush=True)
 
 
 def _cell(us: float, moved_bytes: int) -> str:
@@ -90,6 +117,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     print(f"{torch.cuda.get_device_name()}: forward, and backward with the parameters' gradients")
+    print("For FP8: with a given scale, and with a fitted one")
     for m in MODELS:
         for name, function, shapes, *elements in _cases(m):
             passes = zip(_microseconds(function, shapes), elements, strict=True)

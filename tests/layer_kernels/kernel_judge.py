@@ -1,12 +1,14 @@
 """Holds an operator of the layers to the accuracy rule, and says which kernels ran."""
 
 import contextlib
+import re
 from unittest import mock
 
 import pytest
 import torch
 from judge import assert_accurate
 from judge.gpus import MARKS, serving
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from transformer_engine_rocm import _native
 
@@ -21,12 +23,12 @@ def on(request):
 
 
 @contextlib.contextmanager
-def launches():
+def launches(with_elements=False):
     """The kernels' names, without their variants. Memory that they are to write starts as NaN."""
     names, launch, new_empty = [], _native.launch_layer, torch.Tensor.new_empty
 
     def record(image, *arguments):
-        names.append("_".join(image.split("_")[:2]))
+        names.append(re.sub(r"(_gated|_\d+)?_(16bit|fp32|any)$", r"_\2" * with_elements, image))
         launch(image, *arguments)
 
     def new_nan(*arguments, **options):
@@ -38,6 +40,11 @@ def launches():
         mock.patch.object(torch.Tensor, "new_empty", new_nan),
     ):
         yield names
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
 def evaluate(function, inputs, cotangents=None):
@@ -57,17 +64,22 @@ def converted(inputs, dtype):
     return {name: None if x is None else x.to("cpu", dtype) for name, x in inputs.items()}
 
 
-def check(function, formula, inputs, kernels):
+def check(function, formula, inputs, kernels, elements):
     """The first input has the call's dtype. `formula` runs on the CPU in that and in float64."""
     dtype = next(iter(inputs.values())).dtype
-    with launches() as names:
+    with launches(with_elements=True) as names:
         ours, cotangents = evaluate(function, inputs)
-    assert set(names) - {"sum_partials"} == set(kernels)
+    assert set(names) - {"sum_partials_any"} == {f"{each}_{elements}" for each in kernels}
     true, _ = evaluate(formula, converted(inputs, torch.float64), cotangents)
     plain, _ = evaluate(formula, converted(inputs, dtype), cotangents)
     assert_accurate(ours, true, plain, dtype)
     again, _ = evaluate(function, inputs, cotangents)
     assert all(torch.equal(ours[name], again[name]) for name in ours)
+
+
+def elements_of(dtype, *sizes, multiple=8):
+    """The kind of image that must serve."""
+    return "any" if dtype == FP32 or any(size % multiple for size in sizes) else "16bit"
 
 
 def random(*shape, dtype, device, margin=0, offset=0):

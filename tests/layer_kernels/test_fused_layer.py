@@ -8,12 +8,12 @@ import pytest
 import torch
 from judge import assert_accurate
 from judge.gpus import MARKS, serving
-from kernel_judge import BF16, FP16, launches
+from kernel_judge import BF16, FP16, FP32, Watching, launches
 from layer_harness import Comparison, make_layer, output_and_gradients
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm._ops import kernels
 
 LLAMA = {
     "normalization": "RMSNorm",
@@ -67,10 +67,12 @@ LAYERS = {
         2,
         3,
     ),
-    "rotation too narrow": (LLAMA | {"angles": angles(8)}, 2, 0),
-    "decoder": ({"layer_type": "decoder", "qk_norm_type": "RMSNorm", "angles": angles()}, 5, 4),
+    "narrow rotation": (LLAMA | {"angles": angles(8)}, 2, 3),
+    "decoder": ({"layer_type": "decoder", "qk_norm_type": "RMSNorm", "angles": angles()}, 3, 4),
+    "interleaved decoder": (LLAMA | {"layer_type": "decoder", "angles": angles()}, 3, 6),
     "residual after the norm": ({"apply_residual_connection_post_layernorm": True}, 2, 0),
     "norm of the output": ({"output_layernorm": True}, 2, 0),
+    "fp32 of odd widths": ({"dtype": FP32, "ffn_hidden_size": 21, "angles": angles(6)}, 2, 3),
     "parallel branches": ({"parallel_attention_mlp": True}, 2, 0),
 }
 
@@ -87,7 +89,7 @@ def test_accuracy(on, name):
     assert (counts["norm_backward"], counts["activation_backward"]) == (norms, 1)
 
 
-def test_no_activated_features_are_saved_and_no_weight_is_copied(on):
+def test_no_norm_and_no_activation_is_saved_and_no_weight_is_copied(on):
     layer, x, arguments = layer_and_inputs(on, **LLAMA, qk_norm_type=None, ffn_hidden_size=40)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -95,6 +97,9 @@ def test_no_activated_features_are_saved_and_no_weight_is_copied(on):
     sizes = Counter(each.untyped_storage().nbytes() // 2 for each in saved if each.dtype == BF16)
     weight = layer.self_attention.layernorm_qkv.weight
     assert (sizes[14 * 80], sizes[14 * 40], sizes[14 * weight.shape[0]]) == (1, 0, 0)
+    # The inputs of both norms, and attention's result
+    kept = {each.data_ptr() for each in saved if each.shape[-1] == 64 and each.numel() == x.numel()}
+    assert len(kept) == 3
     assert weight.data_ptr() in {each.data_ptr() for each in saved}
 
 
@@ -122,11 +127,6 @@ def test_biases_that_join_the_dropout_get_their_gradients(on):
         module.register_forward_hook(lambda *call: None)
     for ours, apart in zip(joined, output_and_gradients(layer, layer, x, **arguments), strict=True):
         assert (ours - apart).abs().max() <= 0.03 * apart.abs().max() + 1e-3
-
-
-class Watching(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -165,7 +165,7 @@ def test_second_derivatives(on, qk_norm_type, monkeypatch):
         ours = second_derivatives(layer, x, arguments)
     assert {"norm_forward", "heads_forward", "activation_forward"} <= set(names)
     true = second_derivatives(copy.deepcopy(layer).float(), x, arguments)
-    monkeypatch.setattr("transformer_engine_rocm._ops.kernels.find", lambda *wanted: None)
+    monkeypatch.setattr(kernels, "find", lambda *wanted: None)
     assert_accurate(ours, true, second_derivatives(layer, x, arguments), BF16)
 
 
@@ -178,16 +178,71 @@ def test_batched_cotangents_meet_the_forwards_dropout(on):
     assert (both[1] - second).abs().max() <= 0.03 * second.abs().max()
 
 
-def test_tracers_get_pytorchs_operators(on):
+def test_transforms_and_small_graphs_get_pytorchs_operators(on):
     layer, x, arguments = layer_and_inputs(on)
     expected, d_x, *_ = output_and_gradients(layer, layer, x, **arguments)
     weights = torch.linspace(-1, 1, x.numel(), device=on).view(x.shape)
     with launches() as names:
         functional = torch.func.grad(lambda x: (layer(x, **arguments) * weights).sum())(x)
+        compiled = torch.compile(layer, fullgraph=True, backend="eager")(x, **arguments)
     assert names == []
-    compiled = torch.compile(layer, fullgraph=True, backend="eager")(x, **arguments)
     for result, eager in ((functional, d_x), (compiled, expected)):
         assert (result - eager).abs().max() <= 0.03 * eager.abs().max()
+
+
+def check_operators(layer, inputs, arguments, **options):
+    """Each input in turn, through one graph. Returns the last one's launches."""
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, **options)
+    for n, x in enumerate(inputs):
+        with (
+            launches() as names,
+            torch.compiler.set_stance("fail_on_recompile" if n else "default"),
+        ):
+            ours = output_and_gradients(compiled, layer, x, **arguments)
+        assert [names.count(f"{each}_backward") for each in ("norm", "heads", "activation")] == [
+            2,
+            3,
+            1,
+        ]
+        for got, eager in zip(
+            ours, output_and_gradients(layer, layer, x, **arguments), strict=True
+        ):
+            assert (got - eager).abs().max() <= 0.03 * eager.abs().max() + 1e-3
+    return names
+
+
+def test_a_compiled_layer_runs_the_kernels_as_operators(on, monkeypatch):
+    monkeypatch.setattr(kernels, "_FEWEST_FOR_OPERATOR", 0)
+    layer, x, arguments = layer_and_inputs(on, hidden_dropout=0.3)
+    assert check_operators(layer, [x], arguments, backend="aot_eager").count("dropout_add") == 4
+
+
+@pytest.mark.gpu
+def test_inductor_takes_the_operators_for_any_length():
+    layer, x, arguments = layer_and_inputs("cuda", **LLAMA, qk_norm_type="RMSNorm", backend=None)
+    check_operators(layer, [x, x[:5].clone()], arguments, dynamic=True)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_an_operator_takes_any_number_of_rows(on, rows):
+    x, weight = (torch.randn(shape).to(on, BF16).requires_grad_() for shape in ((rows, 8), (8,)))
+    operator = torch.ops.transformer_engine_rocm.norm
+    out, _ = operator(x, None, weight, None, 1e-5, False, False, BF16, False)
+    plain = torch.nn.functional.rms_norm(x.float(), [8], weight.float(), 1e-5).to(BF16)
+    results = ([each, *torch.autograd.grad(each.sum(), [x, weight])] for each in (out, plain))
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+
+
+def test_angles_may_come_from_inference_mode_and_change_before_the_backward(on):
+    layer, x, arguments = layer_and_inputs(on)
+    (wanted,) = torch.autograd.grad(layer(x.requires_grad_(), **arguments).sum(), x)
+    with torch.inference_mode():
+        cached = arguments["rotary_pos_emb"].clone()
+    out = layer(x, rotary_pos_emb=cached)
+    with torch.inference_mode():
+        cached.zero_()
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], wanted)
 
 
 def test_main_grad_and_frozen_parameters(on):
@@ -208,14 +263,16 @@ def test_main_grad_and_frozen_parameters(on):
 
 
 def test_a_saved_tensor_that_changed_is_an_error(on):
-    norm = te.RMSNorm(64, params_dtype=BF16, device=on)
+    mlp = te.LayerNormMLP(64, 16, params_dtype=BF16, device=on)
     x = torch.randn(3, 64).to(on, BF16).requires_grad_()
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t.float()):
-        out = norm(x)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t, lambda t: t.float() if t.shape == (3, 16) else t
+    ):
+        out = mlp(x)
     with pytest.raises(RuntimeError, match=r"is now torch\.float32.*forward's torch\.bfloat16"):
         out.sum().backward()
-    out = norm(x)
-    norm.weight.untyped_storage().resize_(0)
+    out = mlp(x)
+    mlp.layer_norm_weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory of its own"):
         out.sum().backward()
 
@@ -259,6 +316,6 @@ def test_many_tokens_of_a_real_width():
         ours = results(layer, x)
     assert {"norm_backward", "heads_backward", "activation_backward"} <= set(names)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("transformer_engine_rocm._ops.kernels.find", lambda *wanted: None)
+        patch.setattr(kernels, "find", lambda *wanted: None)
         plain = results(layer, x)
     assert_accurate(ours, results(copy.deepcopy(layer).float(), x.float()), plain, BF16)

@@ -5,7 +5,17 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_judge import BF16, FP16, FP32, check, evaluate, launches, norm_formula, random
+from kernel_judge import (
+    BF16,
+    FP16,
+    FP32,
+    check,
+    elements_of,
+    evaluate,
+    launches,
+    norm_formula,
+    random,
+)
 from kernel_judge import on as on
 
 from transformer_engine_rocm._ops import kernels
@@ -32,6 +42,9 @@ ACTIVATION = ("activation_forward", "activation_backward")
         (2, 3000, FP16, FP32, True, True, 0, 0),
         (2, 5120, BF16, BF16, True, True, 0, 0),
         (2, 8192, FP16, FP16, False, False, 0, 0),
+        (11, 13, BF16, BF16, True, True, 2, 1),
+        (1, 8200, FP16, FP32, False, True, 0, 0),
+        (3, 520, FP32, FP32, True, False, 8, 4),
     ],
 )
 def test_norm(on, rows, width, dtype, parameters, is_centred, has_branch, margin, offset):
@@ -46,13 +59,13 @@ def test_norm(on, rows, width, dtype, parameters, is_centred, has_branch, margin
     settings = 1e-2, is_centred, parameters == FP32
 
     def ours(x, branch, weight, bias):
-        return add_and_normalize(x, branch, Norm(weight, bias, *settings))
+        return add_and_normalize(x, branch, Norm(weight, bias, *settings), x.dtype)
 
     def formula(x, branch, weight, bias):
         total = x.clone() if branch is None else x + branch
         return total, norm_formula(total, weight, bias, *settings)
 
-    check(ours, formula, inputs, NORM)
+    check(ours, formula, inputs, NORM, "any" if width > 8192 else elements_of(dtype, width))
 
 
 def test_norm_of_more_rows_than_the_gpu_has_programs(on, monkeypatch):
@@ -68,24 +81,26 @@ def test_norm_of_more_rows_than_the_gpu_has_programs(on, monkeypatch):
         lambda x, weight, bias: F.layer_norm(x, (2, 12), weight, bias),
         inputs,
         NORM,
+        "16bit",
     )
 
 
 def test_a_gradient_sums_more_programs_than_one_tile_holds(on):
-    partials, like = torch.randint(9, (1030, 24)).float(), torch.ones(1, dtype=BF16, device=on)
-    total = kernels.sum_partials(partials.to(on), torch.ones(24), like)
+    partials = torch.randint(9, (1030, 21)).float()
+    total = kernels.sum_partials(partials.to(on), torch.ones(21, device=on))
     assert torch.equal(total.cpu(), partials.sum(0))
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(12, BF16), (8200, BF16), (64, FP32)])
-def test_pytorch_serves_a_norm_that_has_no_image(on, width, dtype):
-    inputs = {name: random(3, width, dtype=dtype, device=on) for name in ("x", "weight")}
-    check(
-        lambda x, weight: normalize(x, Norm(weight[0], None, 1e-5), dtype),
-        lambda x, weight: norm_formula(x, weight[0], None, 1e-5, False, False),
-        inputs,
-        (),
-    )
+def test_a_norm_of_fp32_into_16_bits(on):
+    inputs = {"x": random(3, 64, dtype=FP32, device=on)}
+    inputs["weight"] = random(64, dtype=FP32, device=on)
+    with launches() as names:
+        ours, cotangents = evaluate(
+            lambda x, weight: normalize(x, Norm(weight, None, 1e-5), BF16), inputs
+        )
+    assert names[:2] == [*NORM]
+    true, _ = evaluate(lambda x, weight: F.rms_norm(x, [64], weight, 1e-5), inputs, cotangents)
+    torch.testing.assert_close(ours, true | {"out 0": true["out 0"].to(BF16)})
 
 
 CURVES = {
@@ -110,15 +125,18 @@ def activation_formula(name, x, bias):
     return gate * torch.sigmoid(CLAMP["alpha"] * gate) * (other + 1)
 
 
-@pytest.mark.parametrize(("n", "name"), list(enumerate([*CURVES, *GATES, "clamped_swiglu"])))
+@pytest.mark.parametrize(
+    ("n", "name"), list(enumerate([*CURVES, *GATES, "clamped_swiglu", "gelu", "swiglu", "geglu"]))
+)
 def test_activation(on, n, name):
-    rows, width = (67, 8) if n % 4 == 1 else (5, 264)
-    dtype, features = (BF16, FP16)[n % 2], width * (1 + is_gated(name))
+    rows, width = (67, 8) if n % 4 == 1 else (5, 264 if n < 11 else 131)
+    dtype, features = FP32 if n == 13 else (BF16, FP16)[n % 2], width * (1 + is_gated(name))
     inputs = {
         "x": random(rows, features, dtype=dtype, device=on, margin=n % 3 * 4).mul_(2),
         "bias": None if n % 4 == 3 else random(features, dtype=(dtype, FP32)[n > 7], device=on),
     }
-    check(Activation(name, CLAMP), partial(activation_formula, name), inputs, ACTIVATION)
+    formula = partial(activation_formula, name)
+    check(Activation(name, **CLAMP).apply, formula, inputs, ACTIVATION, elements_of(dtype, width))
 
 
 @pytest.mark.parametrize("name", ["gelu", "relu", "sreglu", "swiglu", "clamped_swiglu"])
@@ -126,7 +144,7 @@ def test_activation_of_extremes_and_nan(on, name):
     extremes = torch.tensor([-1e4, -90, -0.0, 0, 90, 1e4, torch.nan, 1], dtype=BF16)
     x = torch.cat([extremes, extremes.flip(0)])[None]
     with launches() as names:
-        ours, cotangents = evaluate(Activation(name, CLAMP), {"x": x.to(on), "bias": None})
+        ours, cotangents = evaluate(Activation(name, **CLAMP).apply, {"x": x.to(on), "bias": None})
     assert names == [*ACTIVATION]
     true, _ = evaluate(
         partial(activation_formula, name), {"x": x.double(), "bias": None}, cotangents
@@ -155,10 +173,13 @@ def rotation_formula(x, angles, interleaved):
         ((11,), (11,), 3, (2, 1, 1), 48, 16, True, "LayerNorm", True),
         ((3,), (3,), 1, (2, 1, 1), 256, 256, True, "L2", False),
         ((1, 4), None, 2, (2, 1, 1), 144, 0, False, "RMSNorm", False),
+        ((3, 3), (3, 1), 2, (2, 1, 1), 13, 6, True, "LayerNorm", False),
+        ((9,), (9,), 1, (2, 1, 1), 32, 32, False, "RMSNorm", True),
+        ((1, 2), (1, 2), 1, (1, 1, 1), 576, 64, False, None, False),
     ],
 )
 def test_heads(on, tokens, angles, groups, members, size, turning, interleaved, kind, first):
-    dtype = FP16 if size in (48, 80, 144) else BF16
+    dtype = FP16 if size in (48, 80, 144) else FP32 if size == 32 else BF16
     vector = partial(random, size, dtype=FP32 if size == 80 else dtype, device=on)
     inputs = {
         "packed": random(*tokens, groups, sum(members), size, dtype=dtype, device=on, margin=8)
@@ -166,8 +187,10 @@ def test_heads(on, tokens, angles, groups, members, size, turning, interleaved, 
     for name in "qk":
         inputs[f"{name}_weight"] = vector() if kind in ("RMSNorm", "LayerNorm") else None
         inputs[f"{name}_bias"] = vector() if kind == "LayerNorm" else None
-    angles = angles and 9 * torch.randn(*angles, 1, turning)
-    rotation = None if angles is None else Rotation.of_angles(angles.to(on), interleaved)
+    angles = angles and torch.randn(*angles, 1, turning) * torch.logspace(0, 8, turning)
+    rotation = None if angles is None else Rotation(angles.to(on), None, interleaved)
+    if size in (80, 256):
+        rotation = Rotation.of_angles(rotation.table, interleaved)
     settings = 1e-2, kind == "LayerNorm", size == 48
 
     def ours(packed, q_weight, q_bias, k_weight, k_bias):
@@ -186,7 +209,8 @@ def test_heads(on, tokens, angles, groups, members, size, turning, interleaved, 
         q, k, v = (each.flatten(-3, -2) for each in packed.split(members, -2))
         return treat(q, q_weight, q_bias), treat(k, k_weight, k_bias), v
 
-    check(ours, formula, inputs, HEADS)
+    elements = "any" if size > 256 else elements_of(dtype, size, turning, multiple=16)
+    check(ours, formula, inputs, HEADS, elements)
 
 
 def kept_by(seed, shape, rate, dtype, device):
@@ -197,7 +221,12 @@ def kept_by(seed, shape, rate, dtype, device):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "bias", "rate"),
-    [((67, 8), BF16, BF16, 0.25), ((3, 2, 264), FP16, None, 0.5), ((5, 16), BF16, FP32, 0.0)],
+    [
+        ((67, 8), BF16, BF16, 0.25),
+        ((3, 2, 264), FP16, None, 0.5),
+        ((5, 16), BF16, FP32, 0.0),
+        ((3, 131), FP32, FP32, 0.5),
+    ],
 )
 def test_bias_dropout_add(on, shape, dtype, bias, rate):
     inputs = {
@@ -214,7 +243,7 @@ def test_bias_dropout_add(on, shape, dtype, bias, rate):
     def formula(x, bias, residual):
         return residual + (x if bias is None else x + bias) * kept / (1 - rate)
 
-    check(ours, formula, inputs, ["dropout_add"])
+    check(ours, formula, inputs, ["dropout_add"], elements_of(dtype, shape[-1]))
 
 
 def test_dropout_draws_independently_at_its_rate(on):

@@ -84,6 +84,13 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
+def is_known_to_hold(condition: bool) -> bool:
+    """Whether a condition on sizes holds whatever a graph's symbols are. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,7 +1,7 @@
 """The MLP's activation functions, by name, with the bias before them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._base.checks import check_number, check_option
-from . import kernels
-from .kernels import parameters_of, rows_of
+from . import kernels, steps
+from .kernels import DTYPE_CODES, parameter_of, rows_of
 
 _QUICK_GELU_ALPHA = 1.702
 _GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -64,20 +64,15 @@ def checked_params(activation: str, params: Mapping[str, float] | None) -> dict[
 
 class Activation(NamedTuple):
     name: str
-    params: Mapping[str, float]
+    limit: float = 0.0  # These two are those of "clamped_swiglu".
+    alpha: float = 0.0
 
-    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """activation(x + bias)."""
-        if not self.is_fused(x.shape[-1], x, bias):
+        if not kernels.serve(x, bias):
             return self.formula(x, bias)
-        out: Tensor = _apply(x, bias, self)
+        out: Tensor = _activate(x, bias, *self)
         return out
-
-    def is_fused(self, features: int, like: Tensor, *others: Tensor | None) -> bool:
-        """Whether the kernels take so many features, of a tensor like this."""
-        if not kernels.can_read(like, *others) or features % (kernels.VECTOR * self._parts()):
-            return False
-        return kernels.find(self._image("backward"), like) is not None
 
     def formula(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None:
@@ -87,68 +82,88 @@ class Activation(NamedTuple):
         gate, value = x.chunk(2, dim=-1)
         if self.name in _GATE_OF:
             return _PLAIN[_GATE_OF[self.name]].formula(gate) * value
-        limit = self.params["limit"]
+        limit = self.limit
         gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(self.params["alpha"] * gate) * (value.clamp(-limit, limit) + 1)
-
-    def differentiate_formula(
-        self, d_out: Tensor, x: Tensor, bias: Tensor | None
-    ) -> list[Tensor | None]:
-        return kernels.differentiate_formula(
-            lambda *each: [self.formula(*each)], (x, bias), [d_out]
-        )
+        return gate * torch.sigmoid(self.alpha * gate) * (value.clamp(-limit, limit) + 1)
 
     def launch_forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        width = x.shape[-1] // self._parts()
-        out, kernel = x.new_empty(*x.shape[:-1], width), kernels.require(self._image("forward"), x)
-        kernel.launch_strips(out.numel() // width, width, out, *self._operands(x, bias, x))
+        out = self.new_result(x)
+        width = out.shape[-1]
+        kernel = self._kernel("activation_forward", width, x)
+        kernel.launch_strips(out.numel() // width, width, out, *self.operands(x, bias, x))
         return out
 
     def launch_backward(
-        self,
-        d_out: Tensor,
-        x: Tensor,
-        bias: Tensor | None,
-        wants_bias: bool,
-        out: Tensor | None = None,
+        self, d_out: Tensor, x: Tensor, bias: Tensor | None, wants_bias: bool, again: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The two gradients. A contiguous `out`, which may be d_out, gets the forward's result."""
+        """The two gradients. With `again`, the forward's result overwrites a contiguous d_out."""
         width = d_out.shape[-1]
         count, d_x = d_out.numel() // width, d_out.new_empty(x.shape)
         sums = kernels.new_partials(bias, kernels.strip_runs(count), wants_bias)
-        operands = *rows_of(d_out, width, d_out), *self._operands(x, bias, d_out)
-        kernel = kernels.require(self._image("backward"), d_out)
-        kernel.launch_strips(count, width, d_x, sums, out, *operands)
-        return d_x, kernels.sum_partials(sums, bias, d_out)
+        operands = *rows_of(d_out, width, d_out), *self.operands(x, bias, d_out)
+        kernel = self._kernel("activation_backward", width, d_out)
+        kernel.launch_strips(count, width, d_x, sums, d_out if again else None, *operands)
+        return d_x, kernels.sum_partials(sums, bias)
 
-    def _parts(self) -> int:
-        return 2 if is_gated(self.name) else 1
+    def differentiate_formula(self, d_out: Tensor, x: Tensor, bias: Tensor | None) -> Sequence[Any]:
+        return steps.differentiate_formula(lambda *each: [self.formula(*each)], (x, bias), [d_out])
 
-    def _image(self, direction: str) -> str:
-        return f"activation_{direction}{'_gated' * is_gated(self.name)}"
+    def new_result(self, x: Tensor) -> Tensor:
+        return x.new_empty(*x.shape[:-1], self.width_of(x))
 
-    def _operands(self, x: Tensor, bias: Tensor | None, like: Tensor) -> tuple[object, ...]:
+    def width_of(self, x: Tensor) -> int:
+        return x.shape[-1] // 2 if self.name in _GATED else x.shape[-1]
+
+    def image(self, kernel: str) -> str:
+        return f"{kernel}_gated" if self.name in _GATED else kernel
+
+    def operands(self, x: Tensor, bias: Tensor | None, like: Tensor) -> tuple[object, ...]:
+        """The kernels' `Input` and `Curve`."""
         curve: tuple[float, ...]
         if self.name == "clamped_swiglu":
-            curve = self.params["alpha"], 0.0, 0, self.params["limit"], 1.0
+            curve = self.alpha, 0.0, 0, self.limit, 1.0
         else:
             curve = *_PLAIN[_GATE_OF.get(self.name, self.name)][1:], math.inf, 0.0
-        return *rows_of(x, x.shape[-1], like), *parameters_of(like, bias), *curve
+        matrix = rows_of(x, x.shape[-1], like)
+        return *matrix, DTYPE_CODES[x.dtype], *parameter_of(bias, like), *curve
+
+    def _kernel(self, kernel: str, width: int, like: Tensor) -> kernels.Kernel:
+        image = self.image(kernel)
+        return kernels.choose(like, image, None if width % kernels.VECTOR else image)
 
 
-class _Activate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-        ctx.save_for_backward(x, bias)
-        ctx.activation = activation
-        return activation.launch_forward(x, bias)
+_SETTINGS = "str name, float limit, float alpha"
+_gradients = steps.backward_pass(
+    f"activation_backward(Tensor d_out, Tensor x, Tensor? bias, bool wants_bias, {_SETTINGS})"
+    " -> (Tensor, Tensor?)",
+    lambda d_out, x, bias, wants_bias, *settings: Activation(*settings).launch_backward(
+        d_out, x, bias, wants_bias
+    ),
+    lambda _, x, bias, wants_bias, *settings: (
+        x.new_empty(x.shape),
+        kernels.new_gradient(bias, wants_bias),
+    ),
+)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, bias), activation = ctx.saved_tensors, ctx.activation
-        if kernels.can_run_backward(d_out, x, bias):
-            return *activation.launch_backward(d_out, x, bias, ctx.needs_input_grad[1]), None
-        return *activation.differentiate_formula(d_out, x, bias), None
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.activation = Activation(*inputs[2:])
 
 
-_apply = kernels.eager_apply(_Activate)
+def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, bias = ctx.saved_tensors
+    if run := _gradients(d_out, x, bias):
+        gradients = run(d_out, x, bias, ctx.needs_input_grad[1], *ctx.activation)
+    else:
+        gradients = ctx.activation.differentiate_formula(d_out, x, bias)
+    return *gradients, None, None, None
+
+
+_activate = steps.forward_pass(
+    f"activation(Tensor x, Tensor? bias, {_SETTINGS}) -> Tensor",
+    lambda x, bias, *settings: Activation(*settings).launch_forward(x, bias),
+    lambda x, bias, *settings: Activation(*settings).new_result(x),
+    _save,
+    _differentiate,
+)

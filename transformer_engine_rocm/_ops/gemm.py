@@ -21,16 +21,32 @@ class MainGrad(NamedTuple):
     overwrite: bool = False  # Instead of adding to it
 
 
-class TokenTransfers(NamedTuple):
-    """For an input that is one rank's share of the tokens. Only that is kept for the backward."""
+class Transfers(NamedTuple):
+    """For an input that several ranks multiply, each by its share of the weight."""
 
-    gather: Callable[[Tensor], Tensor]
-    sum_and_split: Callable[[Tensor], Tensor]
+    sum_gradient: Callable[[Tensor], Tensor]  # Gives this rank's tokens.
+    # For an input that is one rank's share of the tokens. Only that is kept for the backward.
+    gather: Callable[[Tensor], Tensor] | None = None
+
+
+def is_gathered(transfers: Transfers | None) -> bool:
+    return transfers is not None and transfers.gather is not None
+
+
+def gathered(x: Tensor, transfers: Transfers | None) -> Tensor:
+    return x if transfers is None or transfers.gather is None else transfers.gather(x)
+
+
+def input_gradient(d_out: Tensor, weight: Tensor, transfers: Transfers | None) -> Tensor:
+    d_x = d_out @ weight
+    if d_x.dtype != d_out.dtype:  # The backward was called under autocast.
+        d_x = d_x.to(d_out.dtype)
+    return d_x if transfers is None else transfers.sum_gradient(d_x)
 
 
 def activation_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `tensor`: autocast's, or its own."""
-    device_type = tensor.device.type
+    device_type = "cuda" if tensor.is_cuda else tensor.device.type
     if tensor.dtype == torch.float64 or device_type == "meta":
         return tensor.dtype
     if torch.is_autocast_enabled(device_type):
@@ -43,7 +59,7 @@ def linear(
     weight: Tensor,
     bias: Tensor | None,
     main_grad: MainGrad | None = None,
-    transfers: TokenTransfers | None = None,
+    transfers: Transfers | None = None,
 ) -> Tensor:
     """x weight.T + bias."""
     if main_grad is None and transfers is None:
@@ -93,7 +109,7 @@ def weight_gradient(
 ) -> Tensor | None:
     """What autograd gets for the weight, which is read only with `main_grad`."""
     if main_grad is None:
-        return as_rows(d_out).T @ as_rows(x)
+        return torch.mm(as_rows(d_out).t(), as_rows(x))
     return send_to_main_grad(
         weight, main_grad, lambda total, overwrite: add_weight_gradient(total, d_out, x, overwrite)
     )
@@ -129,16 +145,15 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         main_grad: MainGrad | None,
-        transfers: TokenTransfers | None,
+        transfers: Transfers | None,
     ) -> Tensor:
         cast = weight.to(x.dtype)
         ctx.save_for_backward(x, cast)
         # A saved tensor may come back as another object, without the trainer's attributes.
         ctx.weight = None if main_grad is None else weight
         ctx.main_grad, ctx.transfers = main_grad, transfers
-        whole = x if transfers is None else transfers.gather(x)
         # Autograd forbids changing a function's result in place if that is a view.
-        return F.linear(whole, cast, bias).detach()
+        return F.linear(gathered(x, transfers), cast, bias).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -146,10 +161,9 @@ class _Linear(torch.autograd.Function):
         (x, cast), transfers = ctx.saved_tensors, ctx.transfers
         d_x = d_weight = d_bias = None
         if ctx.needs_input_grad[0]:
-            d_x = d_out @ cast if transfers is None else transfers.sum_and_split(d_out @ cast)
+            d_x = input_gradient(d_out, cast, transfers)
         if ctx.needs_input_grad[1]:
-            whole = x if transfers is None else transfers.gather(x)
-            d_weight = weight_gradient(d_out, whole, ctx.weight, ctx.main_grad)
+            d_weight = weight_gradient(d_out, gathered(x, transfers), ctx.weight, ctx.main_grad)
         if ctx.needs_input_grad[2]:
             d_bias = as_rows(d_out).sum(0)
         return d_x, d_weight, d_bias, None, None

@@ -1,20 +1,22 @@
 """Takes Q, K and V out of a packed projection, with each head's norm and rotation."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import kernels
-from .kernels import VECTOR, aligned, ceil_div, new_partials, sum_partials
+from . import kernels, steps
+from .kernels import DTYPE_CODES, VECTOR, aligned, ceil_div, new_partials, sum_partials
 from .norm import Norm
 from .rotation import Rotation
 
-_SIZES = (64, 128, 256)  # of the images
+_SIZES, _GENERAL_SIZES = (64, 128, 256), (128, 1024)  # of the images
 _RUN = 16  # Heads for each program, which loads their tokens' angles once
 _NORM_FIRST, _NORM_LAST = 1, 2
-_TENSORS = 4  # of a part
+_TENSORS, _SETTINGS = 4, 6  # of a part
 
 
 class Part(NamedTuple):
@@ -34,22 +36,17 @@ class Part(NamedTuple):
             x = self.norm.formula(x, x.dtype)
         return x
 
-    def tensors(self) -> tuple[Any, ...]:
-        return *(self.norm or (None, None))[:2], *(self.rotation or (None, None))[:2]
-
-    def with_tensors(self, weight: Any, bias: Any, cos: Any, signed_sin: Any) -> "Part":
-        norm = self.norm and Norm(weight, bias, *self.norm[2:])
-        rotation = self.rotation and Rotation(cos, signed_sin, self.rotation.interleaved)
-        return Part(self.members, norm, rotation, self.norm_first)
-
 
 def unpack_heads(packed: Tensor, parts: Sequence[Part]) -> tuple[Tensor, ...]:
     """From `[..., groups, all parts' members, size]`, each part as `[..., heads, size]`."""
-    tensors = [tensor for part in parts for tensor in part.tensors()]
-    if not _takes(packed, parts, tensors):
+    members, settings, tensors = _flatten(parts)
+    is_served = packed.ndim in (4, 5) and is_fused(packed.shape[-1], packed, *tensors)
+    for part in parts:
+        is_served = is_served and _takes(part.rotation, packed)
+    if not is_served:
         return _formula(packed, parts)
-    results: tuple[Tensor, ...] = _apply(parts, packed, *tensors)
-    return results
+    results: tuple[Tensor, ...] = _unpack(packed, members, settings, *tensors)
+    return results[: len(parts)]
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -61,148 +58,230 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 def is_fused(size: int, like: Tensor, *others: Tensor | None) -> bool:
     """Whether the kernels take heads of this size, of a tensor like this."""
-    if not kernels.can_read(like, *others) or size % (2 * VECTOR) or size > _SIZES[-1]:
+    return kernels.serve(like, *others) and size <= _GENERAL_SIZES[-1]
+
+
+def _takes(rotation: Rotation | None, packed: Tensor) -> bool:
+    if rotation is None:
+        return True
+    table, sin, _ = rotation
+    if table.requires_grad or table.dtype != torch.float32 or table.ndim != packed.ndim - 1:
         return False
-    return kernels.find(_image("backward", size), like) is not None
-
-
-def _takes(packed: Tensor, parts: Sequence[Part], tensors: Sequence[Tensor | None]) -> bool:
-    if packed.ndim not in (4, 5) or not is_fused(packed.shape[-1], packed, *tensors):
+    if sin is not None and (sin.requires_grad or not kernels.are_alike(table, sin)):
         return False
-    return all(_takes_rotation(part.rotation, packed) for part in parts if part.rotation)
-
-
-def _takes_rotation(rotation: Rotation, packed: Tensor) -> bool:
-    cos, sin, _ = rotation
-    if cos.requires_grad or sin.requires_grad or not cos.dtype == sin.dtype == torch.float32:
-        return False
-    if cos.shape != sin.shape or cos.ndim != packed.ndim - 1:
-        return False
-    *tokens, heads, width = cos.shape
-    is_by_token = all(own in (1, all_) for own, all_ in zip(tokens, packed.shape, strict=False))
-    return (
-        is_by_token and heads == 1 and 0 < width <= packed.shape[-1] and width % (2 * VECTOR) == 0
-    )
-
-
-def _image(direction: str, size: int) -> str:
-    return f"heads_{direction}_{next(each for each in _SIZES if each >= size)}"
-
-
-def _pieces(packed: Tensor, parts: Sequence[Part]) -> Sequence[Tensor]:
-    return packed.split_with_sizes([part.members for part in parts], -2)
+    *tokens, heads, width = table.shape
+    for axis, count in enumerate(tokens):
+        if count != 1 and count != packed.shape[axis]:
+            return False
+    return heads == 1 and 0 < width <= packed.shape[-1] and width % 2 == 0
 
 
 def _formula(packed: Tensor, parts: Sequence[Part]) -> tuple[Tensor, ...]:
-    pairs = zip(parts, _pieces(packed, parts), strict=True)
+    pieces = packed.split_with_sizes([part.members for part in parts], -2)
+    pairs = zip(parts, pieces, strict=True)
     return tuple(part.formula(piece.flatten(-3, -2)) for part, piece in pairs)
 
 
-def _with_tensors(parts: Sequence[Part], tensors: Sequence[Tensor | None]) -> list[Part]:
-    return [part.with_tensors(*tensors[n * _TENSORS :][:_TENSORS]) for n, part in enumerate(parts)]
+# An operator takes up to three parts, as numbers and tensors. Nothing is done to the third.
+
+
+def _flatten(parts: Sequence[Part]) -> tuple[list[int], list[float], list[Tensor | None]]:
+    settings: list[float] = []
+    tensors: list[Tensor | None] = []
+    for _, norm, rotation, norm_first in parts[:2]:
+        weight, bias, eps, is_centred, zero_centered_gamma = norm or (None, None, 0.0, False, False)
+        table, sin, interleaved = rotation or (None, None, False)
+        flags = norm is not None, norm_first, is_centred, zero_centered_gamma, interleaved
+        settings += [eps, *(1.0 if each else 0.0 for each in flags)]
+        tensors += [weight, bias, table, sin]
+    tensors += [None] * (2 * _TENSORS - len(tensors))
+    return [part.members for part in parts], settings, tensors
+
+
+def _unflatten(
+    members: Sequence[int], settings: Sequence[float], tensors: Sequence[Any]
+) -> list[Part]:
+    parts = []
+    for n, count in enumerate(members[:2]):
+        eps, *flags = settings[n * _SETTINGS : (n + 1) * _SETTINGS]
+        has_norm, norm_first, is_centred, zero_centered_gamma, interleaved = map(bool, flags)
+        weight, bias, table, sin = tensors[n * _TENSORS : (n + 1) * _TENSORS]
+        norm = Norm(weight, bias, eps, is_centred, zero_centered_gamma) if has_norm else None
+        rotation = None if table is None else Rotation(table, sin, interleaved)
+        parts.append(Part(count, norm, rotation, norm_first))
+    return [*parts, *map(Part, members[2:])]
 
 
 # The kernels' arguments, as the named tuples of common/layers/images/heads.py
 
 
-def _view(piece: Tensor | None) -> tuple[object, ...]:
-    if piece is None:
-        return None, 0, 0, 0, 0
-    return piece, *(0, *piece.stride())[-5:-1]
+def _view(packed: Tensor | None, first_member: int) -> tuple[object, ...]:
+    if packed is None:
+        return None, 0, 0, 0, 0, 0
+    *_, outer, inner, group, member, _ = 0, *packed.stride()
+    return packed, first_member * member, outer, inner, group, member
 
 
 def _view_of_heads(heads: Tensor, members: int) -> tuple[object, ...]:
     """Of `[..., heads, size]`."""
     *_, outer, inner, head, _ = 0, *heads.stride()
-    return heads, outer, inner, members * head, head
+    return heads, 0, outer, inner, members * head, head
 
 
-def _work(piece: Tensor, part: Part) -> tuple[object, ...]:
-    """The shape, the rotation and the norm."""
-    *_, outer, inner, groups, members, size = 1, *piece.shape
-    shape = outer * inner, inner, groups * members, members, _RUN, size // 2
-    return *shape, *_rotation(part.rotation, piece), *_norm(part, piece)
+def _plan(name: str, packed: Tensor, part: Part) -> tuple[kernels.Kernel, int, tuple[object, ...]]:
+    """The kernel, its programs, and its arguments from `Shape` on."""
+    *_, outer, inner, groups, _, size = 1, *packed.shape
+    turning = 0 if part.rotation is None else part.rotation.table.shape[-1]
+    general, vectors = f"{name}_{_GENERAL_SIZES[bisect_left(_GENERAL_SIZES, size)]}", None
+    if size <= _SIZES[-1] and (size | turning) % (2 * VECTOR) == 0:
+        vectors = f"{name}_{_SIZES[bisect_left(_SIZES, size)]}"
+    kernel = kernels.choose(packed, general, vectors)
+    tokens, heads = outer * inner, groups * part.members
+    shape = tokens, inner, heads, part.members, _RUN, size - size // 2, size // 2
+    work = DTYPE_CODES[packed.dtype], *_rotation(part.rotation, packed), *_norm(part, packed)
+    return kernel, ceil_div(tokens, kernel.rows) * ceil_div(heads, _RUN), (*shape, *work)
 
 
 def _rotation(rotation: Rotation | None, like: Tensor) -> tuple[object, ...]:
     if rotation is None:
         return None, None, 0, 0, 0, False
-    cos, sin = (aligned(each.contiguous(), like, torch.float32) for each in rotation[:2])
-    *_, outer, inner, _, width = 1, *cos.shape
-    strides = inner * width * (outer > 1), width * (inner > 1)
-    return cos, sin, *strides, width // 2, rotation.interleaved
+    table, sin, interleaved = rotation
+    if sin is not None:  # They share their strides.
+        table, sin = table.contiguous(), aligned(sin.contiguous(), like, torch.float32)
+    table = aligned(table, like, torch.float32)
+    *_, outer, inner, _, width = 1, *table.shape
+    *_, outer_stride, inner_stride, _, _ = 0, *table.stride()
+    strides = outer_stride * (outer > 1), inner_stride * (inner > 1)
+    return table, sin, *strides, width // 2, interleaved
 
 
 def _norm(part: Part, like: Tensor) -> tuple[object, ...]:
     if part.norm is None:
-        return 0, None, None, False, 0.0, False, 0.0, 0.0
+        return 0, None, None, 0, 0.0, False, 0.0, 0.0
     weight, bias, eps, is_centred, zero_centered_gamma = part.norm
     offset, share = (1.0, 1.0) if weight is None else (zero_centered_gamma, 1 / like.shape[-1])
     order = _NORM_FIRST if part.norm_first else _NORM_LAST
-    return order, *kernels.parameters_of(like, weight, bias), offset, is_centred, eps, share
+    return order, *kernels.weight_and_bias_of(weight, bias, like), offset, is_centred, eps, share
 
 
-def _programs(piece: Tensor, kernel: kernels.Kernel) -> int:
-    *_, groups, members, size = piece.shape
-    tokens = piece.numel() // (groups * members * size)
-    return ceil_div(tokens, kernel.rows) * ceil_div(groups * members, _RUN)
+def _new_heads(packed: Tensor, members: int) -> Tensor:
+    *tokens, groups, _, size = packed.shape
+    return packed.new_empty(*tokens, groups * members, size)
 
 
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, parts: Sequence[Part], packed: Tensor, *tensors: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        has_norm = any(part.norm for part in parts)
-        ctx.save_for_backward(packed if has_norm else None, *tensors)
-        ctx.parts, ctx.shape = _with_tensors(parts, [None] * len(tensors)), packed.shape
-        kernel = kernels.require(_image("forward", packed.shape[-1]), packed)
-        # A view would keep all of the projection until the backward, where only a norm needs it.
-        may_view = has_norm or not any(ctx.needs_input_grad)
-        results = []
-        for part, piece in zip(parts, _pieces(aligned(packed, packed), parts), strict=True):
-            *tokens, groups, members, size = piece.shape
-            if may_view and part.norm is None and part.rotation is None and 1 in (groups, members):
-                results.append(piece.flatten(-3, -2))
-                continue
-            results.append(piece.new_empty(*tokens, groups * members, size))
-            views = *_view_of_heads(results[-1], members), *_view(piece)
-            kernel.launch(_programs(piece, kernel), *views, *_work(piece, part))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
-        packed, *tensors = ctx.saved_tensors
-        parts = _with_tensors(ctx.parts, tensors)
-        if not kernels.can_run_backward(*d_outs, packed, *tensors):
-            if packed is None:  # A rotation is linear, so its gradient is the same anywhere.
-                packed = torch.zeros(ctx.shape, dtype=d_outs[0].dtype, device=d_outs[0].device)
-            gradients = kernels.differentiate_formula(
-                lambda packed, *tensors: _formula(packed, _with_tensors(parts, tensors)),
-                (packed, *tensors),
-                d_outs,
-            )
-            return None, *gradients
-
-        d_packed = d_outs[0].new_empty(ctx.shape)
-        kernel = kernels.require(_image("backward", ctx.shape[-1]), d_packed)
-        pieces = None if packed is None else _pieces(aligned(packed, d_packed), parts)
-        gradients = [d_packed]
-        for n, (part, d_piece) in enumerate(zip(parts, _pieces(d_packed, parts), strict=True)):
-            programs, (weight, bias, *_) = _programs(d_piece, kernel), part.tensors()
-            wants_weight, wants_bias, *_ = ctx.needs_input_grad[2 + n * _TENSORS :]
-            weight_sums = new_partials(weight, programs, wants_weight)
-            bias_sums = new_partials(bias, programs, wants_bias)
+def _forward(
+    packed: Tensor,
+    members: Sequence[int],
+    settings: Sequence[float],
+    *tensors: Any,
+    may_alias: bool = False,
+) -> tuple[Tensor | None, ...]:
+    # A view would keep all of the projection until the backward, where only a norm needs it.
+    may_alias = may_alias and (_has_norm(settings) or not packed.requires_grad)
+    packed, first = aligned(packed, packed), 0
+    results: list[Tensor | None] = [None] * 3
+    for n, part in enumerate(_unflatten(members, settings, tensors)):
+        is_untouched = part.norm is None and part.rotation is None
+        if may_alias and is_untouched and 1 in (packed.shape[-3], part.members):
+            results[n] = packed.narrow(-2, first, part.members).flatten(-3, -2)
+        else:
+            results[n] = out = _new_heads(packed, part.members)
+            kernel, programs, work = _plan("heads_forward", packed, part)
             kernel.launch(
-                programs,
-                *(*_view(d_piece), weight_sums, bias_sums),
-                *_view_of_heads(aligned(d_outs[n], d_packed), part.members),
-                *_view(None if pieces is None else pieces[n]),
-                *_work(d_piece, part),
+                programs, *_view_of_heads(out, part.members), *_view(packed, first), *work
             )
-            d_weight = sum_partials(weight_sums, weight, d_packed)
-            gradients += [d_weight, sum_partials(bias_sums, bias, d_packed), None, None]
-        return None, *gradients
+        first += part.members
+    return tuple(results)
 
 
-_apply = kernels.eager_apply(_Unpack)
+def _packed_shape(first_part: Tensor, members: Sequence[int]) -> tuple[int, ...]:
+    *tokens, heads, size = first_part.shape
+    return *tokens, heads // members[0], sum(members), size
+
+
+def _backward(
+    d_outs: Sequence[Tensor],
+    packed: Tensor | None,
+    wanted: Sequence[bool],
+    members: Sequence[int],
+    settings: Sequence[float],
+    *tensors: Any,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `packed`, and of the first two parts' weights and biases."""
+    d_packed, first = d_outs[0].new_empty(_packed_shape(d_outs[0], members)), 0
+    packed = None if packed is None else aligned(packed, d_packed)
+    d_parameters: list[Tensor | None] = [None] * 4
+    for n, part in enumerate(_unflatten(members, settings, tensors)):
+        kernel, programs, work = _plan("heads_backward", d_packed, part)
+        weight, bias = (part.norm or (None, None))[:2]
+        weight_sums = new_partials(weight, programs, n < 2 and wanted[2 * n])
+        bias_sums = new_partials(bias, programs, n < 2 and wanted[2 * n + 1])
+        kernel.launch(
+            programs,
+            *(*_view(d_packed, first), weight_sums, bias_sums),
+            *_view_of_heads(aligned(d_outs[n], d_packed), part.members),
+            *(*_view(packed, first), *work),
+        )
+        if weight is not None:
+            d_parameters[2 * n] = sum_partials(weight_sums, weight)
+            d_parameters[2 * n + 1] = sum_partials(bias_sums, bias)
+        first += part.members
+    return d_packed, *d_parameters
+
+
+def _has_norm(settings: Sequence[float]) -> bool:
+    return any(settings[1::_SETTINGS])
+
+
+def _parameters(of_tensors: Sequence[Any]) -> list[Any]:
+    return [*of_tensors[:2], *of_tensors[_TENSORS : _TENSORS + 2]]
+
+
+_PARTS = "SymInt[] members, float[] settings, " + ", ".join(
+    f"Tensor? {part}_{name}" for part in "qk" for name in ("weight", "bias", "table", "sin")
+)
+_gradients = steps.backward_pass(
+    f"heads_backward(Tensor[] d_outs, Tensor? packed, bool[] wanted, {_PARTS})"
+    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _backward,
+    lambda d_outs, packed, wanted, members, settings, *tensors: (
+        d_outs[0].new_empty(_packed_shape(d_outs[0], members)),
+        *map(kernels.new_gradient, _parameters(tensors), wanted),
+    ),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    packed, ctx.members, ctx.settings, *tensors = inputs
+    ctx.save_for_backward(packed if _has_norm(ctx.settings) else None, *tensors)
+
+
+def _differentiate(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+    (packed, *tensors), members, settings = ctx.saved_tensors, ctx.members, ctx.settings
+    d_outs = cotangents[: len(members)]
+    if run := _gradients(*d_outs, packed, *tensors):
+        wanted = _parameters(ctx.needs_input_grad[3:])
+        d_packed, *d_parameters = run(d_outs, packed, wanted, members, settings, *tensors)
+        d_tensors = [*d_parameters[:2], None, None, *d_parameters[2:], None, None]
+    else:
+        if packed is None:  # A rotation is linear, so its gradient is the same anywhere.
+            shape = _packed_shape(d_outs[0], members)
+            packed = torch.zeros(shape, dtype=d_outs[0].dtype, device=d_outs[0].device)
+        d_packed, *d_tensors = steps.differentiate_formula(
+            lambda packed, *tensors: _formula(packed, _unflatten(members, settings, tensors)),
+            (packed, *tensors),
+            d_outs,
+        )
+    return d_packed, None, None, *d_tensors
+
+
+_unpack = steps.forward_pass(
+    f"heads(Tensor packed, {_PARTS}) -> (Tensor, Tensor?, Tensor?)",
+    _forward,
+    lambda packed, members, *others: tuple(
+        _new_heads(packed, members[n]) if n < len(members) else None for n in range(3)
+    ),
+    _save,
+    _differentiate,
+    eagerly=partial(_forward, may_alias=True),
+)

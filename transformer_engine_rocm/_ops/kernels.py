@@ -1,13 +1,10 @@
-"""Finds and launches the kernels of `common/layers/`, and says which calls they serve.
-
-They take eager calls in 16 bits. A tracer sees PyTorch's operators, which a compiler fuses itself.
-"""
+"""Finds and launches the kernels of `common/layers/`, and says which calls they serve."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,16 +15,18 @@ from .._base.internals import (
     are_transforms_active,
     current_stream,
     dispatch_mode_count,
-    exists_only_in_dispatcher,
     is_in_dual_level,
     is_jit_tracing,
+    is_known_to_hold,
+    run_at_trace_time,
 )
-from .._base.tracing import is_eager
 
 VECTOR = 8  # Elements in the 16 bytes that a thread moves at once
-_DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STRIP_ROWS = 64
+# On fewer elements, calling an operator takes longer than the compiler's own kernel runs.
+_FEWEST_FOR_OPERATOR = 1 << 22
 
 
 class Kernel(NamedTuple):
@@ -56,18 +55,29 @@ def strip_runs(count: int) -> int:
     return ceil_div(count, _STRIP_ROWS)
 
 
-def find(name: str, like: Tensor) -> Kernel | None:
-    """The image for the tensor's dtype, if its device has that."""
-    name, gpu = f"{name}_{_DTYPE_NAMES[like.dtype]}", like.get_device()
-    facts = native.layer_image(name, (0, gpu, 0, 1, False, False))
-    return None if facts is None else Kernel(name, gpu, *facts)
+_found: dict[tuple[str, int], Kernel | None] = {}
 
 
-def require(name: str, like: Tensor) -> Kernel:
-    kernel = find(name, like) if like.dtype in _DTYPE_NAMES else None
-    if kernel is None:
-        raise RuntimeError(f"there is no {name} kernel for {like.dtype} on {like.device}")
+def find(name: str, gpu: int) -> Kernel | None:
+    if gpu < 0 or (name, gpu) not in _found:
+        facts = native.layer_image(name, (0, gpu, 0, 1, False, False))
+        _found[name, gpu] = None if facts is None else Kernel(name, gpu, *facts)
+    return _found[name, gpu]
+
+
+def choose(like: Tensor, general: str, vectors: str | None = None) -> Kernel:
+    """The image that moves vectors, if the sizes allow one and the dtype has it. Else the other."""
+    gpu = like.get_device()
+    kernel = find(f"{vectors}_16bit", gpu) if vectors and like.itemsize == 2 else None
+    kernel = kernel or find(f"{general}_any", gpu)
+    if kernel is None or like.dtype not in DTYPE_CODES:
+        raise RuntimeError(f"there is no {general} kernel for {like.dtype} on {like.device}")
     return kernel
+
+
+@run_at_trace_time
+def _has_images(gpu: int) -> bool:
+    return find("sum_partials_any", gpu) is not None
 
 
 class _Thread(threading.local):
@@ -94,51 +104,45 @@ def _counting_modes_as(count: int) -> Iterator[None]:
 replay.always_kept.append(lambda: partial(_counting_modes_as, _mode_count()))
 
 
-def can_read(x: Tensor, *others: Tensor | None, or_fp32: bool = False) -> bool:
-    """Whether kernels may take x and these further operands, as far as their kinds go."""
-    if torch.compiler.is_compiling() or x.dtype not in _DTYPE_NAMES or not (x.is_cuda or x.is_cpu):
+def serve(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether kernels take x and these further operands: now, or as operators of a graph."""
+    if not torch.compiler.is_compiling():
+        return serve_eagerly(x, *others)
+    if _is_exporting() or not _can_read(x, others):
         return False
-    if x.dtype == torch.float32 and not or_fp32:
+    return not is_known_to_hold(x.numel() < _FEWEST_FOR_OPERATOR)
+
+
+@run_at_trace_time
+def _is_exporting() -> bool:
+    """Older releases answer True to any code that they trace."""
+    return torch.compiler.is_exporting()
+
+
+def serve_eagerly(x: Tensor, *others: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or is_jit_tracing() or _mode_count() > 0:
         return False
-    if _mode_count() > 0 or are_transforms_active() or is_jit_tracing() or is_in_dual_level():
+    return _can_read(x, others) and x.numel() > 0
+
+
+def _can_read(x: Tensor, others: tuple[Tensor | None, ...]) -> bool:
+    if type(x) not in _PLAIN_TYPES or x.dtype not in DTYPE_CODES or not (x.is_cuda or x.is_cpu):
         return False
     device = x.device
-    for each in (x, *others):
+    if not _has_images(device.index if x.is_cuda else -1):
+        return False
+    for each in others:
         if each is not None and (type(each) not in _PLAIN_TYPES or each.device != device):
             return False
-    return x.numel() > 0
+    return not (are_transforms_active() or is_in_dual_level())
 
 
-def can_run_backward(*tensors: Tensor | None) -> bool:
-    """False for a backward that is itself differentiated, batched or traced."""
-    if torch.is_grad_enabled() or not is_eager(*tensors) or is_in_dual_level():
-        return False
-    return not any(map(exists_only_in_dispatcher, tensors))
-
-
-def differentiate_formula(
-    formula: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor | None],
-    cotangents: Sequence[Tensor],
-) -> list[Tensor | None]:
-    """The gradient for each input, from PyTorch's operators."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Through aliases, or an input that another was computed from would get that one's part too.
-        aliases = [None if each is None else each.view_as(each) for each in inputs]
-        given = [each.requires_grad_() for each in aliases if each is not None]
-        outputs = formula(*aliases)
-    gradients = iter(torch.autograd.grad(outputs, given, cotangents, create_graph=create_graph))
-    return [None if each is None else next(gradients) for each in inputs]
-
-
-def eager_apply(function: type[torch.autograd.Function]) -> Any:
-    """Skips the Python half of `Function.apply`, which serves transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def are_alike(a: Tensor, b: Tensor | None) -> bool:
+    return b is None or (a.shape == b.shape and a.dtype == b.dtype)
 
 
 def aligned(tensor: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The tensor if vector loads can read it, or else a copy. Its last axis is a multiple of 8."""
+    """The tensor if vector loads can read it, or else a contiguous copy."""
     if tensor.dtype != (dtype or like.dtype) or tensor.get_device() != like.get_device():
         # `Module.to` and hooks can convert a saved tensor unseen, and kernels only get its address.
         raise RuntimeError(
@@ -154,30 +158,35 @@ def aligned(tensor: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> T
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def rows_of(tensor: Tensor | None, width: int, like: Tensor) -> tuple[Tensor | None, int]:
+def rows_of(
+    tensor: Tensor | None, width: int, like: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor | None, int]:
     """A matrix's two arguments: its data and the stride of its rows."""
     if tensor is None:
         return None, 0
     if tensor.is_contiguous():
-        return aligned(tensor, like), width
-    matrix = aligned(tensor.reshape(-1, width), like)
+        return aligned(tensor, like, dtype), width
+    matrix = aligned(tensor.reshape(-1, width), like, dtype)
     return matrix, matrix.stride(0)
 
 
-def parameters_of(like: Tensor, *vectors: Tensor | None) -> list[Tensor | bool | None]:
-    """Their arguments: each in `like`'s dtype or each in fp32, and then whether in fp32."""
-    dtype = like.dtype
-    for each in vectors:
-        if each is not None and each.dtype != dtype:
-            dtype = torch.float32
-    arguments: list[Tensor | bool | None] = []
-    for each in vectors:
-        if each is not None:
-            each = aligned(
-                (each if each.dtype == dtype else each.to(dtype)).contiguous(), like, dtype
-            )
-        arguments.append(each)
-    return [*arguments, dtype != like.dtype]
+def parameter_of(vector: Tensor | None, like: Tensor) -> tuple[Tensor | None, int]:
+    """A vector's two arguments: its data and its dtype."""
+    if vector is None:
+        return None, 0
+    if vector.dtype not in DTYPE_CODES:
+        vector = vector.float()
+    return aligned(vector.contiguous(), like, vector.dtype), DTYPE_CODES[vector.dtype]
+
+
+def weight_and_bias_of(
+    weight: Tensor | None, bias: Tensor | None, like: Tensor
+) -> tuple[object, ...]:
+    """Their three arguments, the last of which is their common dtype."""
+    if weight is not None and bias is not None and bias.dtype != weight.dtype:
+        weight, bias = weight.float(), bias.float()
+    weight, dtype = parameter_of(weight, like)
+    return weight, parameter_of(bias, like)[0], dtype
 
 
 def new_partials(parameter: Tensor | None, count: int, is_wanted: bool) -> Tensor | None:
@@ -187,11 +196,17 @@ def new_partials(parameter: Tensor | None, count: int, is_wanted: bool) -> Tenso
     return parameter.new_empty(count, parameter.numel(), dtype=torch.float32)
 
 
-def sum_partials(partials: Tensor | None, parameter: Tensor | None, like: Tensor) -> Tensor | None:
-    if partials is None or parameter is None:
+def new_gradient(parameter: Tensor | None, is_wanted: bool) -> Tensor | None:
+    if parameter is None or not is_wanted:
         return None
-    is_fp32 = parameter.dtype != like.dtype
-    total = like.new_empty(parameter.shape, dtype=torch.float32 if is_fp32 else like.dtype)
-    kernel, (count, width) = require("sum_partials", like), partials.shape
-    kernel.launch(ceil_div(width, kernel.columns), total, is_fp32, partials, count, width)
+    is_known = parameter.dtype in DTYPE_CODES
+    return parameter.new_empty(parameter.shape, dtype=None if is_known else torch.float32)
+
+
+def sum_partials(partials: Tensor | None, parameter: Tensor | None) -> Tensor | None:
+    total = new_gradient(parameter, partials is not None)
+    if partials is not None and total is not None:
+        kernel, (count, width) = choose(total, "sum_partials"), partials.shape
+        programs = ceil_div(width, kernel.columns)
+        kernel.launch(programs, total, partials, count, width, DTYPE_CODES[total.dtype])
     return total

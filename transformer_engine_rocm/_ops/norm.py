@@ -1,15 +1,18 @@
 """LayerNorm and RMSNorm, with the residual add before them."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import kernels
-from .kernels import ceil_div, new_partials, parameters_of, rows_of, sum_partials
+from . import kernels, steps
+from .kernels import DTYPE_CODES, ceil_div, new_gradient, new_partials, rows_of, sum_partials
 
-_WIDTHS = (256, 1024, 2048, 4096, 8192)  # of the images
+_WIDTHS = (256, 1024, 2048, 4096, 8192)  # of the images that hold whole rows
 _RESIDENT_THREADS = 512  # of the backward, in a multiprocessor
 
 
@@ -43,114 +46,146 @@ class Norm(NamedTuple):
             return F.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, self.eps).to(dtype)
         return F.rms_norm(x.to(weight.dtype), weight.shape, weight, self.eps).to(dtype)
 
+    def differentiate_formula(
+        self, d_out: Tensor, d_total: Tensor | None, x: Tensor
+    ) -> Sequence[Any]:
+        d_x, *d_parameters = steps.differentiate_formula(
+            lambda x, weight, bias: [Norm(weight, bias, *self[2:]).formula(x, d_out.dtype)],
+            (x, self.weight, self.bias),
+            [d_out],
+        )
+        return d_x if d_total is None else d_x + d_total, *d_parameters
+
+    def launch_forward(
+        self,
+        x: Tensor,
+        branch: Tensor | None,
+        out: Tensor | None,
+        total: Tensor | None,
+        statistics: Tensor | None = None,
+        peak: Tensor | None = None,
+    ) -> None:
+        """Fills those of the last four that are given, as the kernel's `Results` says."""
+        kernel, count, width, settings = self._plan("norm_forward", x, x if out is None else out)
+        kernel.launch(
+            ceil_div(count, kernel.rows),
+            *(out, total, statistics, peak),
+            *rows_of(x, width, x),
+            *rows_of(branch, width, x),
+            *settings,
+        )
+
+    def launch_backward(
+        self,
+        d_out: Tensor,
+        d_total: Tensor | None,
+        x: Tensor,
+        wanted: Sequence[bool],
+        again: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The three gradients. With `again`, the forward's result overwrites a contiguous d_out."""
+        kernel, count, width, settings = self._plan("norm_backward", x, d_out)
+        programs = ceil_div(count, kernel.rows)
+        if kernel.name.endswith("16bit"):  # Its programs share out all the rows.
+            programs = min(programs, kernel.compute_units * _RESIDENT_THREADS // kernel.threads)
+        d_x = x.new_empty(x.shape)
+        weight_sums = new_partials(self.weight, programs, wanted[0])
+        bias_sums = new_partials(self.bias, programs, wanted[1])
+        kernel.launch(
+            programs,
+            *(d_x, weight_sums, bias_sums, d_out if again else None),
+            *rows_of(d_out, width, x, d_out.dtype),
+            *rows_of(d_total, width, x),
+            *rows_of(x, width, x),
+            *settings,
+        )
+        return d_x, sum_partials(weight_sums, self.weight), sum_partials(bias_sums, self.bias)
+
+    def affine(self, like: Tensor) -> tuple[object, ...]:
+        """The kernels' `Affine`."""
+        return *kernels.weight_and_bias_of(self.weight, self.bias, like), self.zero_centered_gamma
+
+    def _plan(self, name: str, x: Tensor, out: Tensor) -> tuple[kernels.Kernel, int, int, Any]:
+        """The kernel, the matrix's sizes, and the arguments from `Affine` on."""
+        assert self.weight is not None
+        width, vectors = self.weight.numel(), None
+        if width % kernels.VECTOR == 0 and width <= _WIDTHS[-1] and out.dtype == x.dtype:
+            vectors = f"{name}_{_WIDTHS[bisect_left(_WIDTHS, width)]}"
+        kernel, count = kernels.choose(x, name, vectors), x.numel() // width
+        rows = self.is_centred, self.eps, count, width, DTYPE_CODES[x.dtype], DTYPE_CODES[out.dtype]
+        return kernel, count, width, (*self.affine(x), *rows)
+
 
 def normalize(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
-    if dtype != x.dtype or not is_fused(x, None, norm):
+    if norm.weight is None or not kernels.serve(x, norm.weight, norm.bias):
         return norm.formula(x, dtype)
-    out: Tensor = _apply(x, None, norm.weight, norm.bias, norm[2:], False)
+    out: Tensor = _normalize(x, None, *norm, dtype, False)[0]
     return out
 
 
-def add_and_normalize(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_and_normalize(
+    x: Tensor, branch: Tensor | None, norm: Norm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """x + branch, and its norm.
 
     Without a branch the first is x again, as the residual for a later add: the gradient that comes
     back through it joins the norm's in one kernel.
     """
-    if not is_fused(x, branch, norm):
-        total = x if branch is None else x + branch
-        return total, norm.formula(total, total.dtype)
-    out, total = _apply(x, branch, norm.weight, norm.bias, norm[2:], True)
-    return total, out
+    if kernels.serve(x, branch, norm.weight, norm.bias) and kernels.are_alike(x, branch):
+        out, total = _normalize(x, branch, *norm, dtype, True)
+        return total, out
+    total = x if branch is None else x + branch
+    return total, normalize(total, norm, dtype)
 
 
-def is_fused(x: Tensor, branch: Tensor | None, norm: Norm) -> bool:
-    if norm.weight is None or not kernels.can_read(x, branch, norm.weight, norm.bias):
-        return False
-    if branch is not None and (branch.shape != x.shape or branch.dtype != x.dtype):
-        return False
-    width = norm.weight.numel()
-    if width % kernels.VECTOR or width > _WIDTHS[-1]:
-        return False
-    return kernels.find(_image("backward", width), x) is not None
+def _new_results(x: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+    *_, dtype, returns_total = inputs
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape) if returns_total else None
 
 
-def _image(direction: str, width: int) -> str:
-    return f"norm_{direction}_{next(each for each in _WIDTHS if each >= width)}"
+def _forward(
+    x: Tensor, branch: Tensor | None, *inputs: Any, may_alias: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    *norm, dtype, returns_total = inputs
+    returns_x = returns_total and may_alias and branch is None
+    out, total = _new_results(x, dtype, returns_total and not returns_x)
+    Norm(*norm).launch_forward(x, branch, out, total)
+    return out, x if returns_x else total
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        branch: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        settings: tuple[float, bool, bool],
-        returns_total: bool,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        eps, is_centred, zero_centered_gamma = ctx.settings = settings
-        width = weight.numel()
-        count, kernel = x.numel() // width, kernels.require(_image("forward", width), x)
-        out = x.new_empty(x.shape)
-        total = x if branch is None else x.new_empty(x.shape)
-        kernel.launch(
-            ceil_div(count, kernel.rows),
-            *(out, total),
-            *rows_of(x, width, x),
-            *rows_of(branch, width, x),
-            *parameters_of(x, weight, bias),
-            *(zero_centered_gamma, is_centred, eps, count, width),
-        )
-        ctx.save_for_backward(total, weight, bias)
-        ctx.set_materialize_grads(False)
-        return (out, total) if returns_total else out
-
-    @staticmethod
-    def backward(
-        ctx: Any, d_out: Tensor | None, d_total: Tensor | None = None
-    ) -> tuple[Tensor | None, ...]:
-        x, weight, bias = ctx.saved_tensors
-        d_x, d_weight, d_bias = d_total, None, None
-        if d_out is not None and kernels.can_run_backward(d_out, d_total, x, weight):
-            d_x, d_weight, d_bias = _gradients(ctx, d_out, d_total, x, weight, bias)
-        elif d_out is not None:
-            d_x, d_weight, d_bias = kernels.differentiate_formula(
-                lambda x, *parameters: [Norm(*parameters, *ctx.settings).formula(x, x.dtype)],
-                (x, weight, bias),
-                [d_out],
-            )
-            d_x = d_x if d_total is None else d_x + d_total  # type: ignore[operator]
-        return d_x, d_x if ctx.needs_input_grad[1] else None, d_weight, d_bias, None, None
+_NORM = "Tensor weight, Tensor? bias, float eps, bool is_centred, bool zero_centered_gamma"
+_gradients = steps.backward_pass(
+    f"norm_backward(Tensor d_out, Tensor? d_total, Tensor x, bool[] wanted, {_NORM})"
+    " -> (Tensor, Tensor?, Tensor?)",
+    lambda d_out, d_total, x, wanted, *norm: Norm(*norm).launch_backward(d_out, d_total, x, wanted),
+    lambda d_out, d_total, x, wanted, *norm: (
+        x.new_empty(x.shape),
+        *map(new_gradient, norm, wanted),
+    ),
+)
 
 
-def _gradients(
-    ctx: Any,
-    d_out: Tensor,
-    d_total: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    eps, is_centred, zero_centered_gamma = ctx.settings
-    count, width = x.numel() // weight.numel(), weight.numel()
-    kernel = kernels.require(_image("backward", width), d_out)
-    resident = kernel.compute_units * _RESIDENT_THREADS // kernel.threads
-    programs = min(ceil_div(count, kernel.rows), resident)
-    d_x = d_out.new_empty(x.shape)
-    weight_sums = new_partials(weight, programs, ctx.needs_input_grad[2])
-    bias_sums = new_partials(bias, programs, ctx.needs_input_grad[3])
-    kernel.launch(
-        programs,
-        *(d_x, weight_sums, bias_sums),
-        *rows_of(d_out, width, d_out),
-        *rows_of(d_total, width, d_out),
-        *rows_of(x, width, d_out),
-        *parameters_of(d_out, weight),
-        *(zero_centered_gamma, is_centred, eps, count, width),
-    )
-    return d_x, sum_partials(weight_sums, weight, d_out), sum_partials(bias_sums, bias, d_out)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+    x, branch, weight, bias, *ctx.settings, _, _ = inputs
+    ctx.save_for_backward(x if branch is None else output[1], weight, bias)
 
 
-_apply = kernels.eager_apply(_Norm)
+def _differentiate(ctx: Any, d_out: Tensor, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, weight, bias = ctx.saved_tensors
+    norm = Norm(weight, bias, *ctx.settings)
+    if run := _gradients(d_out, d_total, x, weight):
+        d_x, *d_parameters = run(d_out, d_total, x, ctx.needs_input_grad[2:4], *norm)
+    else:
+        d_x, *d_parameters = norm.differentiate_formula(d_out, d_total, x)
+    return d_x, d_x if ctx.needs_input_grad[1] else None, *d_parameters, *[None] * 5
+
+
+_normalize = steps.forward_pass(
+    f"norm(Tensor x, Tensor? branch, {_NORM}, ScalarType dtype, bool returns_total)"
+    " -> (Tensor, Tensor?)",
+    _forward,
+    _new_results,
+    _save,
+    _differentiate,
+    eagerly=partial(_forward, may_alias=True),
+)

@@ -9,8 +9,8 @@ from torch import Tensor
 class Rotation(NamedTuple):
     """Turns each channel pair (x, y) into (x cos - y sin, y cos + x sin)."""
 
-    cos: Tensor
-    signed_sin: Tensor  # negated for the first channel of each pair
+    table: Tensor  # of each channel's cosine, or of its angle if there are no sines
+    signed_sin: Tensor | None  # negated for the first channel of each pair
     interleaved: bool
 
     @classmethod
@@ -27,14 +27,16 @@ class Rotation(NamedTuple):
         return cls(angles.cos(), _join_pairs(-sin_first, sin_second, interleaved), interleaved)
 
     def formula(self, t: Tensor) -> Tensor:
-        width = self.cos.shape[-1]
+        if self.signed_sin is None:
+            return self.of_angles(self.table, self.interleaved).formula(t)
+        width = self.table.shape[-1]
         if width < t.shape[-1]:
             turning, fixed = t.split_with_sizes((width, t.shape[-1] - width), -1)
             return torch.cat((self.formula(turning), fixed), -1)
-        wide = t.to(self.cos.dtype)
+        wide = t.to(self.table.dtype)
         first, second = _pairs(wide, self.interleaved)
         partner = _join_pairs(second, first, self.interleaved)
-        return torch.addcmul(wide * self.cos, partner, self.signed_sin).to(t.dtype)
+        return torch.addcmul(wide * self.table, partner, self.signed_sin).to(t.dtype)
 
 
 def _pairs(t: Tensor, interleaved: bool) -> tuple[Tensor, ...]:

@@ -12,7 +12,6 @@ from .._base.checks import check_number, check_option
 from .._base.replay import keep_settings
 from .._ops import dropout, kernels
 from .._ops.gemm import activation_dtype
-from .._ops.norm import add_and_normalize
 from ..common import _upstream
 from .attention.multi_head_attention import MultiheadAttention, TensorOrPair, Window
 from .attention.rope import TENSOR_FORMATS, RotatingModule
@@ -272,7 +271,7 @@ class TransformerLayer(CompositeModule, RotatingModule):
             "pad_between_seqs": pad_between_seqs,
         }
 
-        def path_scale() -> torch.Tensor | None:
+        def path_scale() -> "torch.Tensor | None":  # PyTorch 2.9 cannot trace a union.
             return self._path_scale(x, cu_seqlens_q, cu_seqlens_q_padded)
 
         x, options = self._enter(self.self_attention, _Sum(x, None))
@@ -286,8 +285,9 @@ class TransformerLayer(CompositeModule, RotatingModule):
             **options,
         )
         if self.parallel_attention_mlp:
+            attended, x = attended if options else (attended, x)
             branches = attended + self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
-            return self._leave(x, branches, options, path_scale()).total()
+            return self._leave(x, branches, {}, path_scale()).total()
 
         stream = self._leave(x, attended, options, path_scale())
         if self.layer_type == "decoder":
@@ -316,29 +316,28 @@ class TransformerLayer(CompositeModule, RotatingModule):
     def _enter(self, sublayer: Any, stream: _Sum) -> tuple[torch.Tensor, dict[str, Any]]:
         """A sublayer's input, and the keywords by which kernels here take over parts of its work.
 
-        Its norm joins the add before it, and its last bias joins the dropout after it.
+        Its norm does the add before it and returns the sum, and its last bias joins the dropout.
         """
         x = stream.residual
         options: dict[str, Any] = {}
-        if not kernels.can_read(x) or not is_untouched(sublayer, MultiheadAttention, LayerNormMLP):
+        if not kernels.serve(x) or not is_untouched(sublayer, MultiheadAttention, LayerNormMLP):
             return stream.total(), options
         first = last = sublayer
         if isinstance(sublayer, MultiheadAttention):
             first, last = getattr(sublayer, sublayer._input_name), sublayer.proj
-        may_wait = self._drops_alone() and not self.parallel_attention_mlp and dropout.is_fused(x)
+        may_wait = self._drops_alone() and not self.parallel_attention_mlp
         if may_wait and is_untouched(last, Linear, LayerNormMLP) and last.use_bias:
             options["_return_bias"] = True
         if not is_untouched(first, LayerNormLinear, LayerNormMLP):
             return stream.total(), options
-        x, options["_normalized"] = add_and_normalize(*stream, first._norm_for(x))
-        return x, options
+        return x, options | {"_branch": stream.branch, "_return_total": True}
 
     def _leave(
         self, x: torch.Tensor, result: Outputs, options: dict[str, Any], scale: torch.Tensor | None
     ) -> _Sum:
-        """A sublayer's result and the residual: x, or norm(x) if the sublayer returned it."""
+        """A sublayer's result and the residual: its input, or the norm that it returned."""
         branch, *extras = result if isinstance(result, tuple) else (result,)
-        bias = extras.pop(0) if "_return_bias" in options else None
+        bias, extras = (extras[0], extras[1:]) if "_return_bias" in options else (None, extras)
         residual, rate = extras[0] if extras else x, self.hidden_dropout
         if self._drops_alone():
             add = partial(dropout.bias_dropout_add, branch, bias, residual, rate)

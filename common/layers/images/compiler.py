@@ -12,10 +12,10 @@ from .manifest import Image
 
 # Triton's type, the number that it is a multiple of, and the launcher's letter for it.
 _TYPES = {
-    "Data": ("*{dtype}", 16, "p"),
+    "Data": ("*{}", 16, "p"),
     "Floats": ("*fp32", 16, "p"),
-    "Fp8": ("*{fp8}", 16, "p"),
-    "Peaks": ("*i32", 16, "p"),
+    "Bytes": ("*i8", 16, "p"),
+    "Peak": ("*i32", 1, "p"),
     "Scalar": ("*fp32", 1, "p"),
     "Seed": ("*i64", 1, "p"),
     "Stride": ("i64", 8, "l"),
@@ -23,9 +23,14 @@ _TYPES = {
     "Length": ("i32", 16, "i"),
     "Count": ("i32", 1, "i"),
     "Flag": ("i32", 1, "i"),
+    "Dtype": ("i32", 1, "i"),
     "Real": ("fp32", 1, "f"),
 }
-_FP8_TYPES = {"e4m3fn": "fp8e4nv", "e5m2": "fp8e5", "e4m3fnuz": "fp8e4b8", "e5m2fnuz": "fp8e5b16"}
+_ELEMENTS = {"16bit": "i16", "fp32": "fp32", "any": "i8"}
+
+
+def _definition(value: Any) -> Any:
+    return ast.parse(inspect.getsource(value)).body[0]
 
 
 def compile_with_triton(image: Image, architecture: str) -> tuple[Any, str]:
@@ -33,28 +38,27 @@ def compile_with_triton(image: Image, architecture: str) -> tuple[Any, str]:
     from triton.compiler import ASTSource
 
     module = importlib.import_module(f"{__package__}.{image.module}")
-    nodes = ast.parse(inspect.getsource(module)).body
-    defined: dict[str, Any] = {node.name: node for node in nodes if hasattr(node, "name")}
+    kernel = getattr(module, image.kernel)
     promises, letters = {}, []
 
     def resolve(annotation: ast.Name, *path: int) -> Any:
-        if annotation.id in defined:
-            fields = [each for each in defined[annotation.id].body if type(each) is ast.AnnAssign]
-            kinds = (resolve(field.annotation, *path, n) for n, field in enumerate(fields))  # type: ignore[arg-type]
-            return getattr(module, annotation.id)(*kinds)
+        if annotation.id not in _TYPES:
+            group = getattr(module, annotation.id)
+            fields = [each for each in _definition(group).body if type(each) is ast.AnnAssign]
+            return group(*(resolve(field.annotation, *path, n) for n, field in enumerate(fields)))  # type: ignore[arg-type]
         kind, multiple, letter = _TYPES[annotation.id]
-        promises[path] = [["tt.divisibility", multiple]]
+        promises[path] = [["tt.divisibility", 1 if image.elements == "any" else multiple]]
         letters.append(letter)
-        return kind.format(dtype=image.dtype, fp8=_FP8_TYPES.get(image.variant))
+        return kind.format(_ELEMENTS[image.elements])
 
     signature = {
         each.arg: "constexpr" if each.arg in image.constants else resolve(each.annotation, n)
-        for n, each in enumerate(defined[image.kernel].args.args)
+        for n, each in enumerate(_definition(kernel.fn).args.args)
     }
     options = {"num_warps": image.threads // lanes_of(architecture), "num_stages": 1}
     if image.registers and not architecture.startswith("gfx"):
         options["maxnreg"] = image.registers
-    source = ASTSource(getattr(module, image.kernel), signature, image.constants, promises)
+    source = ASTSource(kernel, signature, image.constants, promises)
     return compile_kernel(source, architecture, options), "".join(letters)
 
 

@@ -6,17 +6,18 @@ import triton.language as tl
 from .parts import (
     Count,
     Data,
-    Flag,
+    Dtype,
     Floats,
     Real,
     Seed,
     Stride,
     Width,
     claim_strip,
+    load,
     load_parameter,
-    load_wide,
     present,
     rows_from,
+    store,
     store_column_sums,
 )
 
@@ -41,7 +42,8 @@ def dropout_add(
     residual: Data,  # or null
     residual_stride: Stride,
     bias: Data,  # or null
-    is_fp32: Flag,
+    bias_dtype: Dtype,
+    dtype: Dtype,
     seed: Seed,  # null without dropout
     threshold: Count,  # Draws below it are dropped.
     scale: Real,
@@ -52,22 +54,22 @@ def dropout_add(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    strip = claim_strip(run, count, width, ROWS, COLUMNS)
+    strip = claim_strip(tl.program_id(0), run, count, width, ROWS, COLUMNS)
     columns = strip.columns
     key = tl.load(seed, present(seed), other=0)
     column_sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    shift = load_parameter(bias, is_fp32, columns, columns < width)
+    shift = load_parameter(bias, columns, columns < width, bias_dtype)
 
     for first_row in tl.range(strip.start, strip.end, ROWS, num_stages=STAGES):
         rows = rows_from(first_row, ROWS)
         inside = (rows < count) & (columns < width)
-        values = load_wide(x + rows * x_stride + columns, inside) + shift
-        added = load_wide(residual + rows * residual_stride + columns, inside & present(residual))
+        values = load(x, rows * x_stride + columns, inside, dtype) + shift
+        added = load(residual, rows * residual_stride + columns, inside & present(residual), dtype)
         if present(seed):
             # A product, as PyTorch's is, so that an overflow still reaches the loss scaler.
             values *= tl.where(_draws(key, rows, columns) < threshold, 0.0, scale)
         values += added
-        tl.store(out + rows * width + columns, values, inside)
+        store(out, rows * width + columns, values, inside, dtype)
         column_sums += values
 
     if present(sums):

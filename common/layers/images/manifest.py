@@ -1,64 +1,80 @@
-"""Which images there are. Every thread moves its elements in vectors of 16 bytes."""
+"""Which images there are. Unless its elements are "any", a thread moves vectors of 16 bytes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_OCP = ("e4m3fn", "e5m2")
-_FP8_FORMATS = {"sm_90": _OCP, "gfx942": ("e4m3fnuz", "e5m2fnuz"), "gfx950": _OCP}
+_WITH_FP8 = ("sm_90", "gfx942", "gfx950")
+_GATES = {"": {"GATED": False}, "gated": {"GATED": True}}
 
 
 class Image(NamedTuple):
     module: str
     kernel: str
     variant: str
-    dtype: str
+    elements: str  # "16bit", "fp32" or "any"
     threads: int
     constants: dict[str, int]
     registers: int | None = None  # A limit, on NVIDIA's GPUs
 
     @property
     def name(self) -> str:
-        return "_".join(filter(None, (self.kernel, self.variant, self.dtype)))
+        kernel = self.kernel.removeprefix("any_")
+        return "_".join(filter(None, (kernel, self.variant, self.elements)))
 
 
 def images(architecture: str) -> list[Image]:
+    is_amd = architecture.startswith("gfx")
     # A kernel with many registers has few threads, so its loop fetches ahead through shared memory.
-    stages = 1 if architecture.startswith("gfx") else 3
-    found = [image for dtype in ("bf16", "fp16") for image in _images_of(dtype, stages)]
-    return [*found, *_fp8_images(architecture)]
+    stages = 1 if is_amd else 3
+    found = [*_images_of_16_bits(stages), *_images_of_any_elements()]
+    return [*found, *_fp8_images(is_amd, stages)] if architecture in _WITH_FP8 else found
 
 
-def _fp8_images(architecture: str) -> Iterator[Image]:
-    formats = _FP8_FORMATS.get(architecture, ())
-    constants = {"ROWS": 128, "COLUMNS": 64, "IS_AMD": architecture.startswith("gfx")}
-    for name in formats:
-        for dtype in ("bf16", "fp16", "fp32"):
-            yield Image("fp8", "fp8_cast", name, dtype, 256, constants)
-    if formats:
-        yield Image("fp8", "fp8_fit", "", "fp32", 512, {"ROWS": 1, "COLUMNS": 8192})
+def _tile(elements: int, columns: int, **others: int) -> dict[str, int]:
+    return {"ROWS": elements // columns, "COLUMNS": columns, **others}
 
 
-def _images_of(dtype: str, stages: int) -> Iterator[Image]:
-    def tile(elements: int, columns: int) -> dict[str, int]:
-        return {"ROWS": elements // columns, "COLUMNS": columns}
-
+def _images_of_16_bits(stages: int) -> Iterator[Image]:
     for width in (256, 1024, 2048, 4096, 8192):
         threads = max(128, width // 16)
-        yield Image("norm", "norm_forward", str(width), dtype, threads, tile(16 * threads, width))
+        once = _tile(16 * threads, width)
+        yield Image("norm", "norm_forward", str(width), "16bit", threads, once)
         # `_ops/norm.py` counts on room for 512 threads in a multiprocessor.
-        looping = tile(max(1024, width), width) | {"STAGES": stages}
-        yield Image("norm", "norm_backward", str(width), dtype, threads, looping, registers=128)
+        looping = _tile(max(1024, width), width, STAGES=stages)
+        yield Image("norm", "norm_backward", str(width), "16bit", threads, looping, registers=128)
 
     for size in (64, 128, 256):
-        half = tile(1024, size // 2) | {"STAGES": stages}
-        yield Image("heads", "heads_forward", str(size), dtype, 128, half)
-        yield Image("heads", "heads_backward", str(size), dtype, 128, half, registers=168)
+        half = _tile(1024, size // 2, VECTORS=True, STAGES=stages)
+        yield Image("heads", "heads_forward", str(size), "16bit", 128, half)
+        yield Image("heads", "heads_backward", str(size), "16bit", 128, half, registers=168)
 
-    strip = tile(1024, 256) | {"STAGES": stages}
-    for variant in ("", "gated"):
+    yield from _strip_images("16bit", _tile(1024, 256, STAGES=stages))
+    yield Image("cache", "cache_store", "", "16bit", 128, _tile(1024, 128))
+
+
+def _images_of_any_elements() -> Iterator[Image]:
+    yield Image("norm", "any_norm_forward", "", "any", 128, _tile(1024, 512))
+    yield Image("norm", "any_norm_backward", "", "any", 256, _tile(2048, 256))
+    for size in (128, 1024):
+        half = _tile(512, size // 2, VECTORS=False, STAGES=1)
+        for kernel in ("heads_forward", "heads_backward"):
+            yield Image("heads", kernel, str(size), "any", 128, half)
+    yield from _strip_images("any", _tile(512, 128, STAGES=1))
+    yield Image("parts", "sum_partials", "", "any", 256, _tile(8192, 16))
+
+
+def _strip_images(elements: str, strip: dict[str, int]) -> Iterator[Image]:
+    for variant, gate in _GATES.items():
         for kernel in ("activation_forward", "activation_backward"):
-            yield Image("activation", kernel, variant, dtype, 128, strip | {"GATED": bool(variant)})
+            yield Image("activation", kernel, variant, elements, 128, strip | gate)
+    yield Image("dropout", "dropout_add", "", elements, 128, strip)
 
-    yield Image("cache", "cache_store", "", dtype, 128, tile(1024, 128))
-    yield Image("dropout", "dropout_add", "", dtype, 128, strip)
-    yield Image("parts", "sum_partials", "", dtype, 256, tile(8192, 16))
+
+def _fp8_images(is_amd: bool, stages: int) -> Iterator[Image]:
+    strip = _tile(4096, 128, IS_AMD=is_amd, STAGES=stages)
+    for elements in ("16bit", "fp32"):
+        yield Image("fp8", "cast", "", elements, 256, _tile(8192, 64, IS_AMD=is_amd), registers=80)
+    for variant, gate in _GATES.items():
+        yield Image("fp8", "activation_cast", variant, "16bit", 256, strip | gate, registers=128)
+        narrow = strip | gate | {"COLUMNS": 64}
+        yield Image("fp8", "activation_gradient_cast", variant, "16bit", 128, narrow, registers=168)

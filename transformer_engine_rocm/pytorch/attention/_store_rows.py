@@ -14,7 +14,7 @@ def store_rows(cache: Pair, new: Pair, rows: Tensor) -> None:
     """Each cache is [rows, h, d]. The new tensors have the shape of `rows`, and then h and d."""
     (k, v), (new_k, new_v) = cache, new
     if new_k.itemsize == 2 and is_eager(new_k, new_v) and not is_in_dual_level():
-        kernel = kernels.find("cache_store", new_k)
+        kernel = kernels.find("cache_store_16bit", new_k.get_device())
         cache_rows, heads, _ = k.shape
         count = rows.numel() * heads
         fits = 0 < count <= _MOST_ROWS and cache_rows <= _MOST_ROWS

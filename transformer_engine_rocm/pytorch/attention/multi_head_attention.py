@@ -37,6 +37,7 @@ __all__ = ["MultiheadAttention"]
 TensorOrPair = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Window = tuple[int, int]
 _Offsets = tuple[torch.Tensor | None, torch.Tensor | None]  # cu_seqlens, cu_seqlens_padded
+_Extras = tuple[torch.Tensor, ...]
 _Rotations = tuple[Rotation | None, Rotation | None]  # of Q and of K
 
 
@@ -270,7 +271,8 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         pad_between_seqs: bool | None = None,
         *,
         bottom_right_diagonal: bool | None = None,
-        _normalized: torch.Tensor | None = None,
+        _branch: torch.Tensor | None = None,
+        _return_total: bool = False,
         _return_bias: bool = False,
     ) -> Outputs:
         """Returns a tensor shaped like `hidden_states`.
@@ -307,16 +309,19 @@ class MultiheadAttention(CompositeModule, RotatingModule):
             return self._rotations(query, key, rotary_pos_emb, *offsets, inference_params)
 
         options: dict[str, Any] = {"is_first_microbatch": is_first_microbatch}
-        if _normalized is not None:
-            options["_normalized"] = _normalized
+        if _return_total:
+            options |= {"_branch": _branch, "_return_total": True}
         if self._unpacks_in_kernels(hidden_states, rotary_pos_emb is not None):
-            packed, normalized = self._project_input(hidden_states, options)
-            query, key, value = self._unpack(packed, rotations)
+            packed, extras = self._project_input(hidden_states, options)
+            memory = None
+            if encoder_output is not None:
+                memory = self.key_value(encoder_output, is_first_microbatch=is_first_microbatch)
+            query, key, value = self._unpack(packed, memory, rotations)
         else:
             if encoder_output is None:
-                (query, key, value), normalized = self._project_self(hidden_states, options)
+                (query, key, value), extras = self._project_self(hidden_states, options)
             else:
-                query, normalized = self._project_input(hidden_states, options)
+                query, extras = self._project_input(hidden_states, options)
                 query = self._heads(query, self.num_attention_heads_per_partition)
                 packed = self.key_value(encoder_output, is_first_microbatch=is_first_microbatch)
                 key, value = self._split(packed, (self.num_gqa_groups_per_partition,) * 2)
@@ -346,7 +351,7 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         options = {"_return_bias": True} if _return_bias else {}
         projected = self.proj(context, is_first_microbatch=is_first_microbatch, **options)
         out, bias = projected if self.return_bias or _return_bias else (projected, None)
-        return pack_outputs(out, bias, normalized)
+        return pack_outputs(out, bias, *extras)
 
     def reset_parameters(self, defer_init: bool | None = False) -> None:
         """Initialises the parameters anew, first allocating any that are on the meta device."""
@@ -378,22 +383,22 @@ class MultiheadAttention(CompositeModule, RotatingModule):
 
     def _project_input(
         self, hidden_states: torch.Tensor, options: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The projection of `hidden_states`, and their norm if that is to be returned."""
+    ) -> tuple[torch.Tensor, _Extras]:
+        """The projection of `hidden_states`, and what else of them is to be returned."""
         projection = getattr(self, self._input_name)
         result = projection(hidden_states, **options)
-        return (result[0], result[1]) if isinstance(result, tuple) else (result, None)
+        return (result[0], result[1:]) if isinstance(result, tuple) else (result, ())
 
     def _project_self(
         self, hidden_states: torch.Tensor, options: dict[str, Any]
-    ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor | None]:
+    ) -> tuple[tuple[torch.Tensor, ...], _Extras]:
         heads, groups = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
         if self.qkv_weight_interleaved and 1 < groups < heads:
             # No single stride steps through query heads that have keys and values between them.
             size = self.hidden_size_per_attention_head
             options["_interleaving"] = Interleaving(groups, (heads // groups * size, size, size))
-        packed, normalized = self._project_input(hidden_states, options)
-        return self._split(packed, (heads, groups, groups)), normalized
+        packed, extras = self._project_input(hidden_states, options)
+        return self._split(packed, (heads, groups, groups)), extras
 
     def _split(self, packed: torch.Tensor, heads: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
         """Views `[..., heads[i], head size]` whose gradients come back as one packed tensor."""
@@ -411,27 +416,36 @@ class MultiheadAttention(CompositeModule, RotatingModule):
         norms = [each for each in (self.q_norm, self.k_norm) if each is not None]
         return (
             head_ops.is_fused(self.hidden_size_per_attention_head, hidden_states)
-            and self.attention_type == "self"
             and (len(norms) == 2 or (rotates and not norms))
             and all(is_untouched(each, L2Normalization, *NORM_MODULES.values()) for each in norms)
         )
 
     def _unpack(
-        self, packed: torch.Tensor, rotations: Callable[[torch.Tensor, torch.Tensor], _Rotations]
+        self,
+        packed: torch.Tensor,
+        memory: torch.Tensor | None,
+        rotations: Callable[[torch.Tensor, torch.Tensor], _Rotations],
     ) -> tuple[torch.Tensor, ...]:
+        """`memory` has the keys and values of cross-attention."""
         heads, groups = self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition
         repeats = groups if self.qkv_weight_interleaved else 1
-        packed = torch.unflatten(packed, -1, (repeats, -1, self.hidden_size_per_attention_head))
-        like = packed.detach().select(-3, 0)
+        shape = repeats, -1, self.hidden_size_per_attention_head
+        packed = torch.unflatten(packed, -1, shape)
+        memory = None if memory is None else torch.unflatten(memory, -1, shape)
+        like_q = packed.detach().select(-3, 0)
+        like_k = like_q if memory is None else memory.detach().select(-3, 0)
         modules: tuple[Any, Any] = self.q_norm, self.k_norm
-        norms = [None if each is None else each._norm_for(like) for each in modules]
-        parts = [
+        norms = [None if each is None else each._norm_for(like_q) for each in modules]
+        q, k = (
             head_ops.Part(count // repeats, norm, rotation, bool(self.qk_norm_before_rope))
             for count, norm, rotation in zip(
-                (heads, groups), norms, rotations(like, like), strict=True
+                (heads, groups), norms, rotations(like_q, like_k), strict=True
             )
-        ]
-        return head_ops.unpack_heads(packed, [*parts, head_ops.Part(groups // repeats)])
+        )
+        v = head_ops.Part(groups // repeats)
+        if memory is None:
+            return head_ops.unpack_heads(packed, [q, k, v])
+        return *head_ops.unpack_heads(packed, [q]), *head_ops.unpack_heads(memory, [k, v])
 
     def _normalize_and_rotate(
         self,

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from ..._base.checks import check_integer, check_number, check_option
-from ..._ops.heads import rotate
+from ..._ops.heads import is_fused, rotate
 from ..._ops.rotation import Rotation
 from ..distributed._split import check_divisible
 from ..module._base import materialize, resolve_device
@@ -243,7 +243,11 @@ def rotation_at(
 
 
 def _rotation_by(angles: torch.Tensor, t: torch.Tensor, interleaved: bool) -> Rotation:
-    return Rotation.of_angles(angles.to(torch.promote_types(t.dtype, torch.float32)), interleaved)
+    angles = angles.to(torch.promote_types(t.dtype, torch.float32))
+    if not is_fused(t.shape[-1], t):
+        return Rotation.of_angles(angles, interleaved)
+    # The kernels take angles, and save them. The caller's may change, or be from inference mode.
+    return Rotation(angles.clone() if torch.is_grad_enabled() else angles, None, interleaved)
 
 
 def apply_rotary_pos_emb(

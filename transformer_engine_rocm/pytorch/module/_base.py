@@ -54,7 +54,7 @@ def is_untouched(module: torch.nn.Module, *kinds: type) -> bool:
 
     FSDP and offloading bring a module's parameters only for its own call.
     """
-    return type(module) in kinds and "forward" not in vars(module) and not has_hooks(module)
+    return type(module) in kinds and "forward" not in module.__dict__ and not has_hooks(module)
 
 
 class BaseModule(ExtraStateModule, TensorParallelModule):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,46 +10,20 @@ from torch import Tensor
 from ..._base import precision
 from ..._base.extension import native
 from ..._base.extra_state import SCALES
-from ..._ops import fp8_gemm, gemm
-from ..._ops.activation import Activation
-from ..._ops.fp8_gemm import Fp8Plan
-from ..._ops.gemm import MainGrad, TokenTransfers, activation_dtype
-from ..._ops.mlp import activated_linear
+from ..._ops.chain import Method, Product
+from ..._ops.gemm import MainGrad, Transfers
 from ..distributed._agreement import require_agreement
-from ..distributed._collectives import all_gather, reduce_scatter
+from ..distributed._collectives import all_gather, all_reduce, reduce_scatter
 from ..distributed._tensor_parallel import (
     Sharding,
     join_shares,
     label,
     sum_and_split,
-    sum_gradient,
     sum_parts,
 )
 from ._base import BaseModule
 from ._checks import check_same_dtype
 from ._fp8 import ProductState, plan_without_history, runs_in_fp8
-
-
-class Method(NamedTuple):
-    """How one call of a product is to run."""
-
-    main_grad: MainGrad | None
-    fp8: Fp8Plan | None
-    # With its bias. It acts on the input of a "row" product outside FP8.
-    activation: tuple[Activation, Tensor | None] | None = None
-
-    def multiply(
-        self,
-        inp: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        transfers: TokenTransfers | None = None,
-    ) -> Tensor:
-        if self.activation is not None:
-            return activated_linear(*self.activation, inp, weight, bias, self.main_grad)
-        if self.fp8 is None:
-            return gemm.linear(inp, weight, bias, self.main_grad, transfers)
-        return fp8_gemm.linear(inp, weight, bias, self.fp8, self.main_grad, transfers)
 
 
 class MultiplyingModule(BaseModule):
@@ -69,7 +43,9 @@ class MultiplyingModule(BaseModule):
         is_fp8 = block is not None and runs_in_fp8(block, weight)
         if block is not None and is_fp8 and not torch.compiler.is_compiling():
             plan = self._fp8_state(index).plan(block, weight, is_first_microbatch, self.training)
-            return Method(main_grad, plan._replace(keeps_input=self.save_original_input))
+            return Method(
+                main_grad, plan._replace(keeps_input=True) if self.save_original_input else plan
+            )
         if is_first_microbatch and index in self._fp8_states:
             self._fp8_states[index].weight = None
         if block is None or not is_fp8:
@@ -95,38 +71,33 @@ class MultiplyingModule(BaseModule):
         for index in scales.keys() | self._fp8_states.keys():
             self._fp8_state(index).load(scales.get(index, {}))
 
-    def _linear(
-        self,
-        inp: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        mode: str | None,
-        method: Method,
-    ) -> Tensor:
-        """Parameters that are not split have been through `_shared`."""
+    def _product(
+        self, inp: Tensor, weight: Tensor, bias: Tensor | None, mode: str | None, method: Method
+    ) -> Product:
+        """Parameters that are not split have been through `_shared`. `_finish` follows a "row"."""
         check_same_dtype("inp", inp, weight)
         if self.tp_size == 1 or mode is None:
-            return method.multiply(inp, weight, bias)
+            return Product(weight, bias, method)
         if self.sequence_parallel and inp.ndim < 2:
             raise ValueError(f"inp has shape {list(inp.shape)}; expected a sequence axis too")
-        return (self._column if mode == "column" else self._row)(inp, weight, bias, method)
-
-    def _column(self, inp: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
+        if mode == "row":
+            return Product(weight, None, method)
         group, axis = self._group(), self._sequence_axis
-        if not self.sequence_parallel:
-            inp = sum_gradient(inp.to(activation_dtype(inp)), group)
-            return method.multiply(inp, weight, bias)
-        self._compare_shapes(inp)
-        transfers = TokenTransfers(
-            lambda t: all_gather(t, group, axis), lambda t: reduce_scatter(t, group, axis)
-        )
-        return method.multiply(inp, weight, bias, transfers)
+        if self.sequence_parallel:
+            self._compare_shapes(inp)
+            transfers = Transfers(
+                lambda t: reduce_scatter(t, group, axis), lambda t: all_gather(t, group, axis)
+            )
+        else:
+            transfers = Transfers(lambda t: all_reduce(t, group))
+        return Product(weight, bias, Method(method.main_grad, method.fp8, transfers))
 
-    def _row(self, inp: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
+    def _finish(self, part: Tensor, bias: Tensor | None) -> Tensor:
+        """Sums the ranks' "row" products, and then adds the bias."""
+        if self.tp_size == 1:
+            return part
         if self.sequence_parallel:
-            self._share_of("the sequence length", inp.shape[self._sequence_axis])
-        part = method.multiply(inp, weight, None)
-        if self.sequence_parallel:
+            self._share_of("the sequence length", part.shape[self._sequence_axis])
             out = sum_and_split(part, self._group(), self._sequence_axis)
         else:
             out = sum_parts(part, self._group())

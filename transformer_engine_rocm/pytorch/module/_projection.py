@@ -8,6 +8,8 @@ import torch
 from ..._base.checks import check_integer, check_option
 from ..._base.extra_state import Layout
 from ..._base.initialisers import InitMethod
+from ..._ops import chain
+from ..._ops.chain import Results, Source
 from ..distributed._tensor_parallel import Sharding
 from ._checks import check_init_methods, check_input, check_same_device
 from ._products import MultiplyingModule
@@ -112,13 +114,13 @@ class ProjectingModule(MultiplyingModule):
 
     def _project(
         self,
-        inp: torch.Tensor,
+        source: Source,
         interleaving: Interleaving | None,
         is_first_microbatch: bool | None,
         return_bias: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    ) -> tuple[Results, torch.Tensor | None]:
         """The product, with `interleaving` undone, and the bias if `return_bias` is set."""
-        mode = self.parallel_mode
+        inp, mode = source.x, self.parallel_mode
         weight = self._joined(self.weight_names, mode is not None)
         bias = self._joined(self.bias_names, mode == "column") if self.use_bias else None
         check_input("inp", inp, (self.in_features,))
@@ -129,18 +131,21 @@ class ProjectingModule(MultiplyingModule):
                 "fuse_wgrad_accumulation came with sequence_parallel and no parallel_mode; "
                 "expected weight.sequence_parallel = True, and a trainer that sums its main_grad"
             )
-        if return_bias:
-            out = self._linear(inp, weight, None, mode, method)
-            return out, self._bias_for(out, bias)
-        if interleaving is None:
-            return self._linear(inp, weight, bias, mode, method), None
-        # Copy whichever is smaller. A compiled graph serves every length, so it does not ask.
-        is_short = not torch.compiler.is_compiling() and inp.numel() < self.in_features**2
-        keeps_cast = method.fp8 is not None and is_first_microbatch is not None
-        if is_short or keeps_cast or method.main_grad is not None:
-            return interleaving.undo(self._linear(inp, weight, bias, mode, method), -1), None
-        bias = None if bias is None else interleaving.undo(bias, 0)
-        return self._linear(inp, interleaving.undo(weight, 0), bias, mode, method), None
+        added = None if return_bias else bias
+        if interleaving is not None:
+            # Copy whichever is smaller. A compiled graph serves every length, so it does not ask.
+            is_short = not torch.compiler.is_compiling() and inp.numel() < self.in_features**2
+            keeps_cast = method.fp8 is not None and is_first_microbatch is not None
+            if not (is_short or keeps_cast or method.main_grad is not None):
+                added = None if added is None else interleaving.undo(added, 0)
+                weight, interleaving = interleaving.undo(weight, 0), None
+        product = self._product(inp, weight, added, mode, method)
+        out, normalized, total = chain.run(source, product)
+        if mode == "row":
+            out = self._finish(out, added)
+        if interleaving is not None:
+            out = interleaving.undo(out, -1)
+        return Results(out, normalized, total), self._bias_for(out, bias) if return_bias else None
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

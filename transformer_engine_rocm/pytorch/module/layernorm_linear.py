@@ -6,6 +6,7 @@ import torch
 
 from ..._base.checks import check_integer, reject_unimplemented
 from ..._base.initialisers import InitMethod
+from ..._ops.chain import Source
 from ._base import Device, RngTrackerGetter
 from ._projection import Interleaving, Outputs, ParametersSplit, ProjectingModule, pack_outputs
 from .normalization import NormalizingModule
@@ -86,13 +87,17 @@ class LayerNormLinear(NormalizingModule, ProjectingModule):
         fp8_grad: bool = False,
         *,
         _interleaving: Interleaving | None = None,
-        _normalized: torch.Tensor | None = None,
+        _branch: torch.Tensor | None = None,
+        _return_total: bool = False,
     ) -> Outputs:
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
-        normalized = self._normalize(inp) if _normalized is None else _normalized
-        out, bias = self._project(normalized, _interleaving, is_first_microbatch, self.return_bias)
+        source = Source(
+            inp, self._norm_for(inp), _branch, self.return_layernorm_output, _return_total
+        )
+        results, bias = self._project(source, _interleaving, is_first_microbatch, self.return_bias)
+        out, normalized, total = results
         is_gathered = self._sees_a_share and self.parallel_mode == "column"
-        if is_gathered and self.return_layernorm_output and self.return_layernorm_output_gathered:
+        if normalized is not None and is_gathered and self.return_layernorm_output_gathered:
             normalized = self._whole_sequence(normalized)
-        return pack_outputs(out, bias, normalized if self.return_layernorm_output else None)
+        return pack_outputs(out, bias, normalized, total)

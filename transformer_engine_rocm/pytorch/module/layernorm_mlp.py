@@ -6,7 +6,9 @@ import torch
 
 from ..._base.checks import check_integer, reject_unimplemented
 from ..._base.initialisers import InitMethod
+from ..._ops import chain
 from ..._ops.activation import Activation, checked_params, is_gated
+from ..._ops.chain import Source
 from ..distributed._tensor_parallel import Sharding
 from ._base import Device, RngTrackerGetter
 from ._checks import check_init_methods
@@ -100,32 +102,31 @@ class LayerNormMLP(NormalizingModule, MultiplyingModule):
         inp: torch.Tensor,
         is_first_microbatch: bool | None = None,
         *,
-        _normalized: torch.Tensor | None = None,
+        _branch: torch.Tensor | None = None,
+        _return_total: bool = False,
         _return_bias: bool = False,
     ) -> Outputs:
         """Maps `[..., hidden_size]` to the same shape."""
-        normalized = self._normalize(inp) if _normalized is None else _normalized
-        fc1 = self._method(self.fc1_weight, is_first_microbatch, 0)
-        fc2 = self._method(self.fc2_weight, is_first_microbatch, 1)
-        activation = Activation(self.activation, self.activation_params)
-        # The activation's kernel sums the bias's gradient on its way. Else the product adds it.
-        is_late = activation.is_fused(self.fc1_weight.shape[0], normalized, self.fc1_bias)
-        early, late = (None, self.fc1_bias) if is_late else (self.fc1_bias, None)
-        hidden = self._linear(normalized, self.fc1_weight, early, "column", fc1)
-        if is_late and fc2.fp8 is None:
-            fc2 = fc2._replace(activation=(activation, late))
-        else:
-            hidden = activation(hidden, late)
-        return_bias = self.return_bias or _return_bias
+        source = Source(
+            inp, self._norm_for(inp), _branch, self.return_layernorm_output, _return_total
+        )
+        w1, w2 = self.fc1_weight, self.fc2_weight
         bias = None if self.fc2_bias is None else self._shared(self.fc2_bias)
-        out = self._linear(hidden, self.fc2_weight, None if return_bias else bias, "row", fc2)
-        is_gathered = self._sees_a_share and self.return_layernorm_output_gathered
-        if is_gathered and self.return_layernorm_output:
+        return_bias = self.return_bias or _return_bias
+        added = None if return_bias else bias
+        out, normalized, total = chain.run(
+            source,
+            self._product(
+                inp, w1, self.fc1_bias, "column", self._method(w1, is_first_microbatch, 0)
+            ),
+            Activation(self.activation, **self.activation_params),
+            self._product(inp, w2, added, "row", self._method(w2, is_first_microbatch, 1)),
+        )
+        out = self._finish(out, added)
+        if normalized is not None and self._sees_a_share and self.return_layernorm_output_gathered:
             normalized = self._whole_sequence(normalized)
         return pack_outputs(
-            out,
-            self._bias_for(out, bias) if return_bias else None,
-            normalized if self.return_layernorm_output else None,
+            out, self._bias_for(out, bias) if return_bias else None, normalized, total
         )
 
     def extra_repr(self) -> str:

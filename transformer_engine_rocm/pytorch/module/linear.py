@@ -6,6 +6,7 @@ import torch
 
 from ..._base.checks import reject_unimplemented
 from ..._base.initialisers import InitMethod
+from ..._ops.chain import Source
 from ._base import Device, RngTrackerGetter
 from ._projection import Interleaving, Outputs, ParametersSplit, ProjectingModule, pack_outputs
 
@@ -89,4 +90,5 @@ class Linear(ProjectingModule):
         """Maps `[..., in_features]` to `[..., out_features]`."""
         reject_unimplemented(fp8_output=fp8_output, fp8_grad=fp8_grad)
         return_bias = self.return_bias or _return_bias
-        return pack_outputs(*self._project(inp, _interleaving, is_first_microbatch, return_bias))
+        results, bias = self._project(Source(inp), _interleaving, is_first_microbatch, return_bias)
+        return pack_outputs(results.out, bias)

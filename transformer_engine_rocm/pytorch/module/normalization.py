@@ -56,9 +56,6 @@ class NormalizingModule(BaseModule):
             bias=None if bias is None else self._summed(bias, wide.bias),
         )
 
-    def _normalize(self, inp: torch.Tensor) -> torch.Tensor:
-        return normalize(inp, self._norm_for(inp), activation_dtype(inp))
-
 
 class _Norm(NormalizingModule):
     _norm_prefix = ""
@@ -109,7 +106,7 @@ class _Norm(NormalizingModule):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Normalises the trailing `normalized_shape` axes."""
-        return self._normalize(input)
+        return normalize(input, self._norm_for(input), activation_dtype(input))
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
