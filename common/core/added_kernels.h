@@ -9,6 +9,18 @@ namespace te_rocm {
 // Only append: the kernel set of a row is the number of lines that were here when it was measured.
 inline constexpr std::string_view kAddedKernels[] = {
     "hopper_backward_part_",
+    "hopper_forward_tall_",
+    "hopper_forward_paged_",
+    "hopper_forward_plain_bf16_d80",
+    "hopper_forward_plain_fp16_d80",
+    "hopper_forward_mask_alibi_",
+    "hopper_forward_bias_dropout_",
+    "hopper_forward_mask_bias_dropout_",
+    "hopper_backward_plain_bf16_d80",
+    "hopper_backward_plain_fp16_d80",
+    "hopper_backward_mask_alibi_",
+    "hopper_backward_bias_dropout_",
+    "hopper_backward_mask_bias_dropout_",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

@@ -25,6 +25,7 @@ CASES = {
     "key-major": MASKED.but(transposed_pairs=True, heads=1, queries=260, head_dim=192),
     "with dropout": MASKED.but(dropout=0.1, heads=1, queries=260),
     "with softcap": MASKED.but(softcap=5.0, heads=1, queries=260, head_dim=128),
+    "with ALiBi": MASKED.but(bias_type="alibi", queries=140, keys=260, head_dim=128, lse=True),
     "with a bias": MASKED.but(bias_type="post_scale_bias", heads=1, queries=264, head_dim=128),
 }
 
@@ -83,7 +84,8 @@ CROSSED = {"keys": 200, "lengths_kv": (190, 60)}
         PADDED.but(padding="holes", lengths_q=(0, 140), queries=150, heads=1, head_dim=256),
         PADDED.but(padding="holes", queries=296, bias_type="post_scale_bias", head_dim=32),
         PADDED.but(padding="left", queries=296, heads=1, **BIAS_AND_DROPOUT),
-        PADDED.but(padding="left", bias_type="alibi", heads=1),
+        PADDED.but(padding="left", **CROSSED, bias_type="alibi", mask_type="padding", slopes="bh"),
+        PADDED.but(padding="holes", heads=1, bias_type="alibi", bottom_right_diagonal=True),
         PADDED.but(padding="right", queries=296, heads=1, head_dim=128, **BIAS_AND_DROPOUT),
     ],
     ids=repr,

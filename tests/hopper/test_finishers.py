@@ -14,7 +14,7 @@ CASES = {
 
 @pytest.mark.emulated_hopper
 @pytest.mark.parametrize(
-    ("name", "order"), zip(CASES, emulation.HARSH_SCHEDULES, strict=False), ids=str
+    ("name", "order"), [*zip(CASES, emulation.HARSH_SCHEDULES, strict=True)], ids=str
 )
 def test_in_any_order_of_warps(name, order):
     with emulation.schedule(**emulation.HARSH_SCHEDULES[order]):

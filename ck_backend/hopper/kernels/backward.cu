@@ -55,7 +55,7 @@ class Consumer {
       visibility_ = {work(), consumer_};
       batch_ = work().batch;
       first_key_ = work().tile.start + first_row();
-      diagonal_ = diagonal_of(p_, work().tile);
+      diagonal_ = -work().band.lowest - p_.window_right;  // A padding mask moves it.
       d_k_.clear();
       d_v_.clear();
       Cursor at(p_, work());
@@ -229,9 +229,13 @@ class Consumer {
 
   __device__ Preloaded await_queries(Cursor& at) {
     Preloaded preloaded;
-    if constexpr (kFeatures & kAlibi) preloaded.slope = alibi_slope(p_, batch_, at.head);
+    const auto load_slope = [&] {
+      if constexpr (kFeatures & kAlibi) preloaded.slope = alibi_slope(p_, batch_, at.head);
+    };
+    if constexpr (!kHasMask) load_slope();
     shared_.q().wait(step_);
     shared_.relay.hear(step_, at);
+    if constexpr (kHasMask) load_slope();  // Only now is the head known.
     preloaded.is_large = statistics().is_large;
 #pragma unroll
     for (int i = 0; i < kPreloadsLse * kStreamedRows / 4; ++i)

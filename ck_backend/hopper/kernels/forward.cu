@@ -30,7 +30,10 @@ constexpr int kValueStages =
                       sizeof(ValueTile),
                   4);
 
-constexpr bool kHoldsQueries = kConsumers == 2 && kHeadDimQK <= 192;
+// As far as the main loop then spills no register.
+constexpr bool kHoldsQueries = kConsumers == 2 && kHeadDimQK <= (!kHasMask              ? 192
+                                                                 : kFeatures & kDropout ? 64
+                                                                                        : 128);
 
 using QueryChannel = Channel<QueryTile, kOwnStages>;
 using KeyChannel = Channel<KeyTile, kStreamedStages>;  // The bias comes with the keys.
@@ -161,7 +164,8 @@ class Consumer {
     visibility_ = {work(), consumer_};
     if constexpr (kFeatures & kAlibi) {
       slope_ = alibi_slope(p_, work().batch, work().head);
-      level_key_ = work().tile.start + consumer_ * kWarpgroupRows + diagonal_of(p_, work().tile);
+      const int diagonal = work().band.highest - p_.window_right;  // A padding mask moves it.
+      level_key_ = work().tile.start + consumer_ * kWarpgroupRows + diagonal;
     }
     return true;
   }
