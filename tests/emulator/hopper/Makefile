@@ -3,10 +3,11 @@ SOURCES := $(wildcard common/*.cpp hopper/*/*.cpp)
 OBJECTS := $(SOURCES:%.cpp=$(OUTPUT)/%.o)
 FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. -isystem $(CUDA_HEADERS) \
 	-fPIC -fvisibility=hidden -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math \
-	$(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-march=x86-64-v3)
+	$(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-march=x86-64-v3) \
+	$(if $(shell grep -sw -m1 avx512vl /proc/cpuinfo),-march=x86-64-v4 -mprefer-vector-width=512)
 
 # Only the loops that take the time are worth a slower build.
-OPTIMISATION := -O1
+OPTIMISATION := -O2
 $(addprefix $(OUTPUT)/hopper/,isa/wgmma.o isa/lanewise.o device/warp.o): OPTIMISATION := -O3
 
 $(OUTPUT)/libcuda.so.1: $(OBJECTS)
@@ -15,6 +16,6 @@ $(OUTPUT)/libcuda.so.1: $(OBJECTS)
 
 $(OUTPUT)/%.o: %.cpp hopper/Makefile
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(OPTIMISATION) -MMD -MP -c -o $@ $<
+	$(CMAKE_CXX_COMPILER_LAUNCHER) $(CXX) $(FLAGS) $(OPTIMISATION) -MMD -MP -c -o $@ $<
 
 -include $(OBJECTS:.o=.d)

@@ -13,7 +13,8 @@ u64 update(std::byte* target, LaneFunction function, u64 first, u64 second,
            const Instruction& instruction) {
   u64 old = 0;
   std::memcpy(&old, target, instruction.type_bytes);
-  const u64 updated = function.call({old, first, second}, instruction);
+  u64 updated;
+  function.call({&old, &first, &second}, &updated, 1, instruction);
   std::memcpy(target, &updated, instruction.type_bytes);
   return old;
 }

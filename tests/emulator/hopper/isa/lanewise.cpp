@@ -11,18 +11,21 @@ Opcode lanewise_opcode(LaneFunction function, bool is_packed) {
     const std::vector<Operand>& operands = instruction.operands;
     if (operands.size() != 1 + function.sources || operands[0].registers.size() != 1)
       throw Fault("this form of the instruction is unknown");
-    Lanes<LaneFunction::Sources> sources;
+    Lanes<u64> values[LaneFunction::kMostSources], results;
+    LaneFunction::Sources sources{};
     for (size_t n = 0; n < function.sources; ++n) {
-      const Lanes<u64> values = warp.read(operands[1 + n]);
-      for (int lane = 0; lane < kLanes; ++lane) sources[lane][n] = values[lane];
+      values[n] = warp.read(operands[1 + n]);
+      sources[n] = values[n].data();
     }
-    Lanes<u64> results{};
     if (instruction.rounding != FE_TONEAREST) std::fesetround(instruction.rounding);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      results[lane] = function.call(sources[lane], instruction);
-      if (!is_packed) continue;
-      for (size_t n = 0; n < function.sources; ++n) sources[lane][n] >>= 16;
-      results[lane] = pack(results[lane], function.call(sources[lane], instruction));
+    function.call(sources, results.data(), kLanes, instruction);
+    if (is_packed) {
+      for (size_t n = 0; n < function.sources; ++n) {
+        for (u64& value : values[n]) value >>= 16;
+      }
+      Lanes<u64> highs;
+      function.call(sources, highs.data(), kLanes, instruction);
+      for (int lane = 0; lane < kLanes; ++lane) results[lane] = pack(results[lane], highs[lane]);
     }
     if (instruction.rounding != FE_TONEAREST) std::fesetround(FE_TONEAREST);
     warp.write(operands[0], results);

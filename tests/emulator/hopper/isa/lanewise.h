@@ -58,19 +58,28 @@ u64 to_bits(T value, bool flushes = false, bool saturates = false) {
 // A function of this kind, with its types erased.
 struct LaneFunction {
   static constexpr int kMostSources = 4;
-  using Sources = std::array<u64, kMostSources>;
+  using Sources = std::array<const u64*, kMostSources>;  // Each has a value for every lane.
 
-  u64 (*call)(const Sources&, const Instruction&);
+  void (*call)(const Sources&, u64* results, int lanes, const Instruction&);
   size_t sources;
 };
 
+template <typename Function, typename... Types, size_t... numbers>
+void call_on_lanes(const LaneFunction::Sources& sources, u64* __restrict results, int lanes,
+                   const Instruction& instruction, std::index_sequence<numbers...>) {
+  const bool flushes = instruction.flushes, saturates = instruction.saturates;
+  for (int lane = 0; lane < lanes; ++lane) {
+    results[lane] = to_bits(Function{}(from_bits<Types>(sources[numbers][lane], flushes)...),
+                            flushes, saturates);
+  }
+}
+
 template <typename Function, typename Result, typename... Types>
 LaneFunction erase_types(Result (Function::*)(Types...) const) {
-  const auto call = [](const LaneFunction::Sources& bits, const Instruction& instruction) {
-    return [&]<size_t... numbers>(std::index_sequence<numbers...>) {
-      return to_bits(Function{}(from_bits<Types>(bits[numbers], instruction.flushes)...),
-                     instruction.flushes, instruction.saturates);
-    }(std::index_sequence_for<Types...>());
+  const auto call = [](const LaneFunction::Sources& sources, u64* results, int lanes,
+                       const Instruction& instruction) {
+    call_on_lanes<Function, Types...>(sources, results, lanes, instruction,
+                                      std::index_sequence_for<Types...>());
   };
   return {call, sizeof...(Types)};
 }

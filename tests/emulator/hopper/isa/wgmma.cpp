@@ -91,7 +91,7 @@ class Product {
   // The operands are the sums, A, B, whether to accumulate, the signs of A and B, and for 16 bits
   // whether each of those in shared memory is MN-major.
   void start(const ElementType& left_type, const ElementType& right_type) {
-    static thread_local Factors left, right;
+    static Factors left, right;  // The driver runs one launch at a time.
     if (columns_ > kMostColumns) throw Fault("there are too many sums");
     const bool is_fp8 = left_type.bytes == 1, is_left_shared = operands_[1].registers.size() == 1;
     if (is_left_shared) {
@@ -108,12 +108,12 @@ class Product {
     }
 
     const bool accumulates = warp_.read_uniform(operands_[3]) & 1;
+    alignas(64) f32 sums[kWarpRows][kMostColumns];
+    for_each_sum(sums, [=](f32& sum, u32 bits) { sum = accumulates ? as_f32(bits) : 0; });
     for (int row = 0; row < kWarpRows; ++row) {
-      f32 sums[kMostColumns];
-      for (int n = 0; n < columns_; ++n) sums[n] = accumulates ? as_f32(sum_at(row, n)) : 0;
-      (is_fp8 ? add_8_bit_products : add_16_bit_products)(sums, columns_, left, row, right);
-      for (int n = 0; n < columns_; ++n) sum_at(row, n) = canonical_bits(sums[n]);
+      (is_fp8 ? add_8_bit_products : add_16_bit_products)(sums[row], columns_, left, row, right);
     }
+    for_each_sum(sums, [](f32 sum, u32& bits) { bits = canonical_bits(sum); });
 
     warp_.product_digest = warp_.product_digest * 31 + uniform(operands_[2]) + instruction_.line;
     change_holds(warp_, instruction_, 1);
@@ -142,9 +142,16 @@ class Product {
     return values[0];
   }
 
-  u32& sum_at(int row, int column) const {
-    const Register sum = sums_[column / 8 * 4 + row / 8 * 2 + column % 2];
-    return warp_.slots[sum.slot][row % 8 * 4 + column % 8 / 2];
+  // Four registers hold eight columns: of the upper rows and then the lower, even and then odd.
+  template <typename Function>
+  void for_each_sum(f32 (&sums)[kWarpRows][kMostColumns], Function function) const {
+    for (int n = 0; n < columns_ / 2; ++n) {
+      Lanes<u32>& words = warp_.slots[sums_[n].slot];
+      const int first_row = n / 2 % 2 * 8, first_column = n / 4 * 8 + n % 2;
+#pragma GCC unroll 32
+      for (int lane = 0; lane < kLanes; ++lane)
+        function(sums[first_row + lane / 4][first_column + lane % 4 * 2], words[lane]);
+    }
   }
 
   // Of a row's 32 bytes, four lanes have four each in two registers.
