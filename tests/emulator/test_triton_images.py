@@ -49,7 +49,7 @@ VARIANT_CASES = {
 }
 FORWARD_IMAGE = re.compile(r"attn_fwd_(\w+)_(\w+)_d(\d+)(?:v(\d+))?")
 # gfx90a reaches its scratch through the buffer in s[0:3].
-SCRATCH_ACCESS = re.compile(r"\tscratch_|, off, s\[0:3\]")
+SCRATCH_ACCESSES = ("\tscratch_", ", off, s[0:3]")
 MAY_SPILL = ("_fp32_d512", "_fp32_d576", "_general_bf16_d576", "_general_fp16_d576")
 # On gfx950 these can read a stale register while another wave runs a matrix instruction.
 PACKED_FP32 = re.compile(r"v_pk_(add|mul|fma)_f32")
@@ -77,8 +77,14 @@ def check_image(forward_image):
     assert backward.kernel == "+".join(forward_image.replace("attn_fwd", each) for each in kernels)
 
 
-def disassemble(image):
-    return subprocess.check_output(["llvm-objdump-22", "--disassemble", image], text=True)
+def listings(images):
+    """Each image with its disassembly. One process makes many, because it is slow to start."""
+    images = sorted(images)
+    assert images
+    for first in range(0, len(images), 32):
+        batch = images[first : first + 32]
+        output = subprocess.check_output(["llvm-objdump-22", "--disassemble", *batch], text=True)
+        yield from zip(batch, output.split("\tfile format elf64-amdgpu\n")[1:], strict=True)
 
 
 def loops_of(listing):
@@ -88,12 +94,11 @@ def loops_of(listing):
         yield listing[listing.index(f"// {target:012X}:") : branch.start()]
 
 
-def assert_suits_cdna(image):
-    listing = disassemble(image)
+def assert_suits_cdna(image, listing):
     if not image.stem.startswith("combine_splits"):
         assert any("v_mfma" in loop for loop in loops_of(listing)), image.name
     if not image.stem.endswith(MAY_SPILL):
-        assert not SCRATCH_ACCESS.search(listing), f"{image.name} spills"
+        assert not any(each in listing for each in SCRATCH_ACCESSES), f"{image.name} spills"
     if image.parent.name == "gfx950":
         assert not PACKED_FP32.search(listing), image.name
 
@@ -170,14 +175,14 @@ def test_results_do_not_depend_on_the_order_of_waves(emulated_gpu, case):
 def test_matrix_instructions_and_spills(architecture):
     images = sorted(emulation.image_folder(architecture).glob("*_d[0-9]*.hsaco"))
     assert len(images) > 100
-    for image in images:
-        assert_suits_cdna(image)
+    for image, listing in listings(images):
+        assert_suits_cdna(image, listing)
 
 
 def test_sample_runs_on_gfx90a(tmp_path, monkeypatch):
     folder = build_sample("gfx90a", tmp_path)
-    for image in folder.glob("*_d[0-9]*.hsaco"):
-        assert_suits_cdna(image)
+    for image, listing in listings(folder.glob("*_d[0-9]*.hsaco")):
+        assert_suits_cdna(image, listing)
     monkeypatch.setenv("NVTE_AOTRITON_IMAGE_DIR", str(tmp_path))
     assert len(forward_images(folder)) == 3
     with emulation.emulated("gfx90a"):
@@ -187,7 +192,5 @@ def test_sample_runs_on_gfx90a(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx1201"])
 def test_sample_builds_for_rdna(tmp_path, architecture):
-    images = list(build_sample(architecture, tmp_path).glob("*16_d[0-9]*.hsaco"))
-    assert images
-    for image in images:
-        assert any("v_wmma" in loop for loop in loops_of(disassemble(image))), image.name
+    for image, listing in listings(build_sample(architecture, tmp_path).glob("*16_d[0-9]*.hsaco")):
+        assert any("v_wmma" in loop for loop in loops_of(listing)), image.name
