@@ -2,17 +2,18 @@
 SOURCES := $(wildcard common/*.cpp device/*.cpp isa/*.cpp) hip/hip_api.cpp
 OBJECTS := $(SOURCES:%.cpp=$(OUTPUT)/%.o)
 FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. -isystem $(HIP_HEADERS) \
-	-D__HIP_PLATFORM_AMD__ -DLLVM_OBJDUMP='"$(OBJDUMP)"' -DLLVM_READELF='"$(READELF)"'
-CODE_FLAGS := -O2 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno \
-	$(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-march=x86-64-v3)
+	-D__HIP_PLATFORM_AMD__
+CODE_FLAGS := -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno \
+	$(if $(shell grep -sw -m1 avx2 /proc/cpuinfo),-march=x86-64-v3) \
+	$(if $(shell grep -sw -m1 avx512vl /proc/cpuinfo),-march=x86-64-v4 -mprefer-vector-width=512)
 
 $(OUTPUT)/libamdhip64.so: $(OBJECTS)
-	$(CXX) -shared -Wl,-soname,libamdhip64.so -o $@.new $^
+	$(CXX) -shared -Wl,-soname,libamdhip64.so -o $@.new $^ -lLLVM-22
 	mv $@.new $@
 
 $(OUTPUT)/%.o: %.cpp Makefile
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(CODE_FLAGS) -MMD -MP -c -o $@ $<
+	$(CMAKE_CXX_COMPILER_LAUNCHER) $(CXX) $(FLAGS) $(CODE_FLAGS) -MMD -MP -c -o $@ $<
 
 .PHONY: check-abi
 check-abi:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 OUTPUT = HERE.parents[1] / "build" / "emulator"
-TOOLS = {"CXX": "clang++-22", "OBJDUMP": "llvm-objdump-22", "READELF": "llvm-readelf-22"}
+COMPILER = "clang++-22"
+TOOLS = (COMPILER, "llvm-objdump-22")
 REMEDY = "run .ci/install-amd-toolchain, then make test"
 HOPPER = "sm_90"
 
@@ -25,12 +26,12 @@ def vendor_headers(vendor):
 
 
 def missing_tools(tools=TOOLS):
-    missing = [tool for tool in (*tools.values(), "make") if shutil.which(tool) is None]
+    missing = [tool for tool in (*tools, "make") if shutil.which(tool) is None]
     return missing + ["triton"] * (importlib.util.find_spec("triton") is None)
 
 
 def make(*targets):
-    _make(targets, OUTPUT, TOOLS | {"HIP_HEADERS": vendor_headers("amd")})
+    _make(targets, OUTPUT, {"CXX": COMPILER, "HIP_HEADERS": vendor_headers("amd")})
 
 
 def _make(arguments, output, variables):
@@ -65,7 +66,7 @@ def build_hopper():
 
 if __name__ == "__main__":
     is_hopper = sys.argv[1:] == [HOPPER]
-    if missing := missing_tools({} if is_hopper else TOOLS):
+    if missing := missing_tools(() if is_hopper else TOOLS):
         sys.exit(
             f"The emulator needs {', '.join(missing)}: {'run make hopper' if is_hopper else REMEDY}"
         )

@@ -18,7 +18,11 @@ void LiveBuffers::remove(const void* start) {
 }
 
 bool LiveBuffers::holds(uint64_t address, size_t bytes) const {
-  return std::ranges::any_of(ranges_, [&](Range range) { return range.holds(address, bytes); });
+  if (recent_.end != 0 && recent_.holds(address, bytes)) return true;
+  const auto found =
+      std::ranges::find_if(ranges_, [&](Range range) { return range.holds(address, bytes); });
+  if (found != ranges_.end()) recent_ = *found;
+  return found != ranges_.end();
 }
 
 LiveBuffers::Range LiveBuffers::find(uint64_t address, size_t bytes) const {

@@ -1,7 +1,9 @@
-// A loaded .hsaco file. LLVM's tools read its instructions and its metadata.
+// A loaded .hsaco file. An instruction is decoded when a wave first reaches it.
 #pragma once
 
 #include <deque>
+#include <memory_resource>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -42,20 +44,27 @@ class CodeObject {
 
   uint32_t machine() const { return machine_; }
   const std::vector<std::byte>& segments() const { return segments_; }
-  const std::deque<Instruction>& instructions() const { return instructions_; }
+  const std::pmr::deque<Instruction>& every_instruction() const;
   const Kernel* find(const std::string& name) const;
-  const Instruction& at(uint64_t address) const;
+
+  const Instruction& at(uint64_t address) const {
+    const uint64_t word = (address - start_of_code()) / 4;
+    return word < by_word_.size() && by_word_[word] ? *by_word_[word] : decode_at(address);
+  }
 
  private:
   uint64_t base() const { return reinterpret_cast<uint64_t>(segments_.data()); }
-  void read_instructions(const std::string& listing);
-  void read_metadata(const std::string& notes);
+  uint64_t start_of_code() const { return reinterpret_cast<uint64_t>(code_.data()); }
+  const Instruction& decode_at(uint64_t address) const;
+  void read_notes(std::string_view notes);
   void read_descriptors(const char* elf);
 
   uint32_t machine_;
   std::vector<std::byte> segments_;
-  std::deque<Instruction> instructions_;
-  std::vector<const Instruction*> by_word_;
+  std::span<const std::byte> code_;
+  std::pmr::monotonic_buffer_resource arena_;  // Keeps them in the order in which they first ran.
+  mutable std::pmr::deque<Instruction> instructions_{&arena_};
+  mutable std::vector<const Instruction*> by_word_;
   std::vector<Kernel> kernels_;
 };
 

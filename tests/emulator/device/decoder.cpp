@@ -26,6 +26,7 @@ int64_t number(string_view token) {
 // Splits at the spaces and commas that are outside brackets.
 std::vector<string_view> split(string_view text) {
   std::vector<string_view> tokens;
+  tokens.reserve(8);
   size_t start = 0;
   int depth = 0;
   for (size_t at = 0; at <= text.size(); ++at) {
@@ -195,6 +196,16 @@ void find_queue(Instruction& instruction, string_view mnemonic) {
   }
 }
 
+void summarise_operands(Instruction& instruction) {
+  instruction.is_plain = instruction.modifiers == kNone;
+  for (const Operand& operand : instruction.operands) {
+    if (operand.negate || operand.absolute || operand.field.bits < 32) instruction.is_plain = false;
+    for (int word = 0; word < operand.registers(); ++word) {
+      instruction.named.add(operand.place_in_set(word));
+    }
+  }
+}
+
 void parse(Instruction& instruction, uint32_t first_word) {
   std::vector<string_view> tokens = split(instruction.text);
   string_view mnemonic = tokens.at(0);
@@ -213,6 +224,7 @@ void parse(Instruction& instruction, uint32_t first_word) {
       return token != tokens[0] && (mnemonic.starts_with("s_") || token.starts_with("offset:"));
     });
   }
+  instruction.operands.reserve(tokens.size() - 1);
   for (size_t n = 1; n < tokens.size(); ++n) parse_token(instruction, tokens[n]);
   if (opcode->form == Form::kAccumulates) instruction.operands.push_back(instruction.operands[0]);
   if (opcode->form == Form::kWritesHalf) {
@@ -221,6 +233,7 @@ void parse(Instruction& instruction, uint32_t first_word) {
   }
   if ((instruction.modifiers & ~opcode->accepts) != 0) reject("modifier on", mnemonic);
   find_queue(instruction, mnemonic);
+  summarise_operands(instruction);
   instruction.opcode = opcode;
 }
 

@@ -17,6 +17,23 @@ using Lanes = std::array<T, kLanes>;
 constexpr int kFlatScratch = 102, kVcc = 106, kM0 = 124, kExec = 126;
 // a0 follows v255.
 constexpr int kFirstAccumulator = 256;
+constexpr int kVectorRegisters = 2 * kFirstAccumulator, kScalarRegisters = 128;
+constexpr int kAllRegisters = kVectorRegisters + kScalarRegisters;
+
+// A bit for each vector register, and then for each scalar one.
+class RegisterSet {
+ public:
+  void add(unsigned place) { words_.at(place / 64) |= uint64_t{1} << place % 64; }
+  void remove(unsigned place) { words_[place / 64] &= ~(uint64_t{1} << place % 64); }
+  bool meets(const RegisterSet& other) const {
+    uint64_t shared = 0;
+    for (size_t n = 0; n < words_.size(); ++n) shared |= words_[n] & other.words_[n];
+    return shared != 0;
+  }
+
+ private:
+  std::array<uint64_t, kAllRegisters / 64> words_{};
+};
 
 // SDWA's choice of bits within a register.
 struct Field {
@@ -26,10 +43,13 @@ struct Field {
 struct Operand {
   enum Kind { kOff, kScalar, kVector, kInteger, kReal } kind = kOff;
   int index = 0, words = 1;  // of registers
-  int64_t integer = 0;
-  double real = 0;
   bool negate = false, absolute = false, sign_extend = false;
   Field field;
+  int64_t integer = 0;
+  double real = 0;
+
+  int registers() const { return kind == kScalar || kind == kVector ? words : 0; }
+  int place_in_set(int word) const { return (kind == kScalar) * kVectorRegisters + index + word; }
 };
 
 // Modifiers, in the groups that an opcode accepts or not.
@@ -64,13 +84,18 @@ enum Queue { kNoQueue, kVectorQueue, kLdsQueue, kScalarQueue, kQueues };
 
 struct Opcode;
 
-struct Instruction {
+// What every step of a wave reads comes first, in as few cache lines as it can.
+struct alignas(64) Instruction {
   const Opcode* opcode = nullptr;  // Null if `complaint` says why it cannot run.
+  uint64_t next_address = 0;
   std::vector<Operand> operands;
   int first_source = 1;
   unsigned modifiers = kNone;
+  Queue queue = kNoQueue;
+  bool loads_register = false;  // The first operand is written when the queue gets to it.
+  bool is_plain = false;        // Neither it nor any operand has a modifier.
+  RegisterSet named;
 
-  Dpp dpp;
   enum Unused { kPad, kSignExtend, kPreserve } unused_bits = kPad;
   // A bit for each source.
   unsigned op_sel = 0, neg_lo = 0, neg_hi = 0;
@@ -79,11 +104,9 @@ struct Instruction {
   int matrix_formats[2] = {};  // Of A and B: 0 for fp8, 1 for bf8, and narrower ones beyond.
   int offset = 0, offset_pair[2] = {};
   bool has_offset_register = false, has_index_register = false, returns_old_value = false;
+  Dpp dpp;
 
-  Queue queue = kNoQueue;
-  bool loads_register = false;  // The first operand is written when the queue gets to it.
-
-  uint64_t address = 0, next_address = 0;
+  uint64_t address = 0;
   std::string text, complaint;
 
   bool has(Modifiers group) const { return (modifiers & group) != 0; }

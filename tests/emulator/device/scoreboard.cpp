@@ -1,7 +1,5 @@
 #include "device/scoreboard.h"
 
-#include <algorithm>
-
 #include "common/fault.h"
 
 namespace emulator {
@@ -13,27 +11,30 @@ constexpr int kLargestVmcnt = 63, kLargestLgkmcnt = 63;
 
 }  // namespace
 
-Scoreboard::Ticket* Scoreboard::tickets_of(const Operand& operand) {
-  if (operand.kind == Operand::kVector) return &vectors_[operand.index];
-  return operand.kind == Operand::kScalar ? &scalars_[operand.index] : nullptr;
-}
-
-void Scoreboard::issue(const Instruction& instruction) {
+void Scoreboard::check(const Instruction& instruction) {
   const Queue queue = instruction.queue;
   for (const Operand& operand : instruction.operands) {
     const bool is_loaded = instruction.loads_register && &operand == &instruction.operands[0];
-    const Ticket* tickets = tickets_of(operand);
-    for (int word = 0; tickets != nullptr && word < operand.words; ++word) {
-      const auto [pending, number] = tickets[word];
-      if (number <= counters_[pending].complete) continue;
+    for (int word = 0; word < operand.registers(); ++word) {
+      const auto [pending, number] = tickets_[operand.place_in_set(word)];
+      if (number <= counters_[pending].complete) {
+        unchecked_.remove(operand.place_in_set(word));
+        continue;
+      }
       const bool lands_in_order = is_loaded && pending == queue && queue != kScalarQueue;
       if (!lands_in_order) throw Fault("no s_waitcnt has covered the load to this register");
     }
   }
-  if (queue == kNoQueue) return;
-  const Ticket ticket{queue, ++counters_[queue].issued};
+}
+
+void Scoreboard::enqueue(const Instruction& instruction) {
+  const Ticket ticket{instruction.queue, ++counters_[instruction.queue].issued};
   if (instruction.loads_register) {
-    std::fill_n(tickets_of(instruction.operands[0]), instruction.operands[0].words, ticket);
+    const Operand& loaded = instruction.operands[0];
+    for (int word = 0; word < loaded.registers(); ++word) {
+      tickets_[loaded.place_in_set(word)] = ticket;
+      unchecked_.add(loaded.place_in_set(word));
+    }
   }
   wait(kLargestVmcnt, kLargestLgkmcnt);
 }

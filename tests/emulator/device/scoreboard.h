@@ -12,7 +12,10 @@ namespace emulator {
 class Scoreboard {
  public:
   // Throws a Fault if the instruction names a register that has not been waited for.
-  void issue(const Instruction& instruction);
+  void issue(const Instruction& instruction) {
+    if (instruction.named.meets(unchecked_)) check(instruction);
+    if (instruction.queue != kNoQueue) enqueue(instruction);
+  }
   void wait(int vmcnt, int lgkmcnt);
 
  private:
@@ -24,12 +27,13 @@ class Scoreboard {
     uint64_t number = 0;
   };
 
-  Ticket* tickets_of(const Operand& operand);
+  void check(const Instruction& instruction);
+  void enqueue(const Instruction& instruction);
   void wait_for(Queue queue, uint64_t at_most);
 
   std::array<Counter, kQueues> counters_;
-  std::array<Ticket, 2 * kFirstAccumulator> vectors_;
-  std::array<Ticket, 128> scalars_;
+  RegisterSet unchecked_;  // Those whose last load has not yet been seen to be complete.
+  std::array<Ticket, kAllRegisters> tickets_;
 };
 
 }  // namespace emulator

@@ -73,10 +73,9 @@ Lanes<BitsOf<T>> selected_bits(const Wave& wave, const Instruction& instruction,
 
 }  // namespace
 
-std::byte* Workgroup::lds_at(uint32_t address, size_t bytes) const {
-  if (address + bytes <= lds.size()) return &lds[address];
+void Workgroup::reject_lds_access(uint32_t address, size_t bytes, size_t lds_bytes) {
   throw Fault(std::to_string(bytes) + " bytes at LDS address " + std::to_string(address) +
-              " are outside the workgroup's " + std::to_string(lds.size()));
+              " are outside the workgroup's " + std::to_string(lds_bytes));
 }
 
 uint64_t Wave::scalar(const Operand& operand, int bits) const {
@@ -101,12 +100,6 @@ void Wave::set_scalar(const Operand& operand, uint64_t value) {
   scalars[operand.index] = value;
 }
 
-Lanes<uint32_t> Wave::word(const Operand& operand, int number) const {
-  if (operand.kind == Operand::kVector) return vectors[operand.index + number];
-  const uint32_t value = scalar(operand, operand.kind == Operand::kReal ? 32 : 64) >> 32 * number;
-  return per_lane([&](int) { return value; });
-}
-
 void Wave::set_word(const Operand& operand, int number, const Lanes<uint32_t>& values,
                     uint64_t lanes) {
   Lanes<uint32_t>& target = vectors[operand.index + number];
@@ -118,7 +111,7 @@ void Wave::set_word(const Operand& operand, int number, const Lanes<uint32_t>& v
 }
 
 template <typename T>
-Lanes<T> Wave::source(const Instruction& instruction, int number) const {
+Lanes<T> Wave::modified_source(const Instruction& instruction, int number) const {
   const Operand& operand = instruction.source(number);
   auto bits = selected_bits<T>(*this, instruction, number);
   if (operand.absolute || operand.negate) {
@@ -130,7 +123,7 @@ Lanes<T> Wave::source(const Instruction& instruction, int number) const {
 }
 
 template <typename T>
-void Wave::set_result(const Instruction& instruction, Lanes<T> values) {
+void Wave::set_modified_result(const Instruction& instruction, Lanes<T> values) {
   if (instruction.has(kClamp)) {
     if (!kIsReal<T>) throw Fault("clamp is not modelled for this integer instruction");
     for (T& value : values) value = value > 0 ? std::min<T>(value, 1) : 0;
@@ -152,9 +145,9 @@ void Wave::set_result(const Instruction& instruction, Lanes<T> values) {
   }
 }
 
-#define INSTANTIATE(T)                                           \
-  template Lanes<T> Wave::source(const Instruction&, int) const; \
-  template void Wave::set_result(const Instruction&, Lanes<T>)
+#define INSTANTIATE(T)                                                    \
+  template Lanes<T> Wave::modified_source(const Instruction&, int) const; \
+  template void Wave::set_modified_result(const Instruction&, Lanes<T>)
 INSTANTIATE(uint16_t);
 INSTANTIATE(int16_t);
 INSTANTIATE(Half);

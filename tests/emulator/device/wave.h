@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/memory.h"
+#include "device/architecture.h"
 #include "device/instruction.h"
 #include "device/scoreboard.h"
 
@@ -18,13 +19,6 @@ using Half = _Float16;
 // Fills what a kernel has not written: NaN as fp32, fp16 and bf16, and far out as an index.
 constexpr uint32_t kPoison = 0x7fdd7fdd;
 
-struct Architecture {
-  const char* name;
-  uint32_t elf_machine;
-  size_t lds_bytes;
-  bool is_cdna2;  // Scratch lies behind a buffer descriptor, and 16-bit MFMA flushes denormals.
-};
-
 // What the waves of a workgroup share.
 struct Workgroup {
   const Architecture& architecture;
@@ -32,7 +26,11 @@ struct Workgroup {
   std::span<std::byte> lds;
   bool eager_lds_loads;  // They land when they are issued, not when they are waited for.
 
-  std::byte* lds_at(uint32_t address, size_t bytes) const;
+  std::byte* lds_at(uint32_t address, size_t bytes) const {
+    if (address + bytes > lds.size()) reject_lds_access(address, bytes, lds.size());
+    return &lds[address];
+  }
+  [[noreturn]] static void reject_lds_access(uint32_t address, size_t bytes, size_t lds_bytes);
 };
 
 // What one vector memory instruction has yet to write to the LDS.
@@ -47,8 +45,8 @@ struct LdsTransfer {
 struct Wave {
   enum State { kRunning, kAtBarrier, kEnded };
 
-  alignas(64) std::array<Lanes<uint32_t>, 2 * kFirstAccumulator> vectors;
-  std::array<uint32_t, 128> scalars;
+  alignas(64) std::array<Lanes<uint32_t>, kVectorRegisters> vectors;
+  std::array<uint32_t, kScalarRegisters> scalars;
   bool scc = false;
   uint64_t pc = 0;  // Of the next instruction.
   State state = kRunning;
@@ -63,6 +61,7 @@ struct Wave {
     scalars[index + 1] = value >> 32;
   }
   uint64_t exec() const { return pair(kExec); }
+  bool is_full() const { return exec() == ~uint64_t{0}; }
   bool has_fnuz_fp8() const { return group->architecture.name == std::string_view("gfx942"); }
 
   // A scalar register, a pair of them, or a constant as an operation of that many bits takes it.
@@ -75,17 +74,40 @@ struct Wave {
 
   // A source and the result of a vector ALU instruction, with every modifier applied.
   template <typename T>
-  Lanes<T> source(const Instruction& instruction, int number) const;
+  [[gnu::always_inline]] Lanes<T> source(const Instruction& instruction, int number) const {
+    if constexpr (sizeof(T) == 4) {
+      if (instruction.is_plain) return std::bit_cast<Lanes<T>>(word(instruction.source(number)));
+    }
+    return modified_source<T>(instruction, number);
+  }
   template <typename T>
-  void set_result(const Instruction& instruction, Lanes<T> values);
+  [[gnu::always_inline]] void set_result(const Instruction& instruction, const Lanes<T>& values) {
+    if constexpr (sizeof(T) == 4) {
+      if (instruction.is_plain && is_full()) {
+        vectors[instruction.operands[0].index] = std::bit_cast<Lanes<uint32_t>>(values);
+        return;
+      }
+    }
+    set_modified_result(instruction, values);
+  }
 
   void issue(LdsTransfer transfer = {});
   void wait_until_in_flight(size_t at_most);
+
+ private:
+  template <typename T>
+  Lanes<T> modified_source(const Instruction& instruction, int number) const;
+  template <typename T>
+  void set_modified_result(const Instruction& instruction, Lanes<T> values);
 };
 
 template <typename Function>
 void for_each_lane(uint64_t lanes, Function&& function) {
-  for (; lanes != 0; lanes &= lanes - 1) function(std::countr_zero(lanes));
+  if (lanes == ~uint64_t{0}) {
+    for (int lane = 0; lane < kLanes; ++lane) function(lane);
+  } else {
+    for (; lanes != 0; lanes &= lanes - 1) function(std::countr_zero(lanes));
+  }
 }
 
 template <typename Function>
@@ -103,5 +125,11 @@ uint64_t lanes_where(Predicate&& predicate) {
 }
 
 inline bool bit(uint64_t bits, int position) { return bits >> position & 1; }
+
+[[gnu::always_inline]] inline Lanes<uint32_t> Wave::word(const Operand& operand, int number) const {
+  if (operand.kind == Operand::kVector) return vectors[operand.index + number];
+  const uint32_t value = scalar(operand, operand.kind == Operand::kReal ? 32 : 64) >> 32 * number;
+  return per_lane([&](int) { return value; });
+}
 
 }  // namespace emulator

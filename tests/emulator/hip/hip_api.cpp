@@ -16,10 +16,6 @@
 namespace emulator {
 namespace {
 
-constexpr Architecture kGfx90a{"gfx90a", 0x3f, 64 << 10, true};
-constexpr Architecture kGfx942{"gfx942", 0x4c, 64 << 10, false};
-constexpr Architecture kGfx950{"gfx950", 0x4f, 160 << 10, false};
-
 // ROCm 7.1 put the most registers of a thread in the place of the chip's id. ROCm 6 has neither.
 constexpr int kChipAttributeOf70 = 10019, kChipAttributeOf71 = 10020, kNoChipAttribute = -1;
 
@@ -311,7 +307,7 @@ const char* emulator_complaints(const void* image) {
     const CodeObject code(image);
     std::set<std::string> seen = {""};
     last_message.clear();
-    for (const Instruction& each : code.instructions()) {
+    for (const Instruction& each : code.every_instruction()) {
       if (seen.insert(each.complaint).second)
         last_message += each.complaint + ": " + each.text + "\n";
     }

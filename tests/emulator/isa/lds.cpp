@@ -6,22 +6,29 @@
 namespace emulator {
 namespace {
 
-void read(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register) {
-  for_each_lane(wave.exec(), [&](int lane) {
-    const std::byte* source = wave.group->lds_at(addresses[lane] + offset, width.bytes);
-    for (int word = 0; word < width.words(); ++word) {
-      wave.vectors[first_register + word][lane] = width.load(source + 4 * word);
-    }
+// Calls `move` with the address and the register of each word of each active lane.
+template <typename Move>
+void transfer(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register,
+              Move move) {
+  const Workgroup group = *wave.group;  // A copy, which no store can alias.
+  width.specialise([&](auto known) {
+    for_each_lane(wave.exec(), [&](int lane) {
+      std::byte* place = group.lds_at(addresses[lane] + offset, known().bytes);
+      for (int word = 0; word < known().words(); ++word) {
+        move(known(), place + 4 * word, wave.vectors[first_register + word][lane]);
+      }
+    });
   });
 }
 
+void read(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register) {
+  transfer(wave, width, addresses, offset, first_register,
+           [](Width known, const std::byte* place, u32& value) { value = known.load(place); });
+}
+
 void write(Wave& wave, Width width, const Lanes<u32>& addresses, u32 offset, int first_register) {
-  for_each_lane(wave.exec(), [&](int lane) {
-    std::byte* destination = wave.group->lds_at(addresses[lane] + offset, width.bytes);
-    for (int word = 0; word < width.words(); ++word) {
-      width.store(destination + 4 * word, wave.vectors[first_register + word][lane]);
-    }
-  });
+  transfer(wave, width, addresses, offset, first_register,
+           [](Width known, std::byte* place, u32 value) { known.store(place, value); });
 }
 
 Opcode single_read(Width width) {

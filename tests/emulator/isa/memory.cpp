@@ -12,10 +12,20 @@ using Places = Lanes<std::byte*>;
 using Locate = Places (*)(const Wave&, const Instruction&, const Operand* address, int word,
                           int bytes);
 
-template <typename Function>
-Places for_active_lanes(const Wave& wave, Function place) {
-  Places places{};
-  for_each_lane(wave.exec(), [&](int lane) { places[lane] = place(lane); });
+// One buffer usually holds all that the lanes access, and one check then does for them all.
+Places in_live_buffers(const Wave& wave, u64 lanes, const Lanes<u64>& addresses, int bytes) {
+  Places places;
+  u64 lowest = ~u64{0}, highest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const u64 if_active = -(lanes >> lane & 1);
+    places[lane] = reinterpret_cast<std::byte*>(addresses[lane] & if_active);
+    lowest = std::min(lowest, addresses[lane] | ~if_active);
+    highest = std::max(highest, addresses[lane] & if_active);
+  }
+  const LiveBuffers& memory = wave.group->memory;
+  if (highest + bytes < highest || !memory.holds(lowest, highest + bytes - lowest)) {
+    for_each_lane(lanes, [&](int lane) { memory.at(addresses[lane], bytes); });
+  }
   return places;
 }
 
@@ -26,9 +36,9 @@ Places locate_global(const Wave& wave, const Instruction& instruction, const Ope
   const u64 start = wave.scalar(base, 64) + instruction.offset + 4 * word;
   const Lanes<u32> low = wave.word(*address);
   const Lanes<u32> high = base.kind == Operand::kOff ? wave.word(*address, 1) : Lanes<u32>{};
-  return for_active_lanes(wave, [&](int lane) {
-    return wave.group->memory.at(start + (low[lane] | u64{high[lane]} << 32), bytes);
-  });
+  const auto addresses =
+      per_lane([&](int lane) { return start + (low[lane] | u64{high[lane]} << 32); });
+  return in_live_buffers(wave, wave.exec(), addresses, bytes);
 }
 
 Places locate_scratch(const Wave& wave, const Instruction& instruction, const Operand* address,
@@ -36,11 +46,13 @@ Places locate_scratch(const Wave& wave, const Instruction& instruction, const Op
   const u32 start = wave.scalar(instruction.operands.back()) + instruction.offset + 4 * word;
   const Lanes<u32> offsets = wave.word(*address);
   const size_t bytes_per_lane = wave.scratch.size() / kLanes;
-  return for_active_lanes(wave, [&](int lane) {
+  Places places{};
+  for_each_lane(wave.exec(), [&](int lane) {
     const size_t offset = start + offsets[lane];
     if (offset + bytes > bytes_per_lane) throw Fault("the access is outside the lane's scratch");
-    return &wave.scratch[lane * bytes_per_lane + offset];
+    places[lane] = &wave.scratch[lane * bytes_per_lane + offset];
   });
+  return places;
 }
 
 struct BufferDescriptor {
@@ -68,17 +80,21 @@ Places locate_buffer(const Wave& wave, const Instruction& instruction, const Ope
   const Lanes<u32> indices = has_index ? wave.word(last_three[0]) : Lanes<u32>{};
   const Lanes<u32> offsets =
       instruction.has_offset_register ? wave.word(last_three[0], has_index) : Lanes<u32>{};
-  return for_active_lanes(wave, [&](int lane) -> std::byte* {
-    u64 offset = u64{offsets[lane] + instruction.offset} + 4 * word;
-    if (buffer.is_scratch) {
-      offset = (offset / 4 * kLanes + lane) * 4 + offset % 4;
-    } else if (has_index && buffer.stride != 0 ? indices[lane] >= buffer.records
-                                               : scalar_offset + offset + bytes > buffer.records) {
-      return nullptr;
-    }
-    const u32 within = indices[lane] * buffer.stride + offset;
-    return wave.group->memory.at(buffer.base + scalar_offset + within, bytes);
+  const auto offset_of = [&](int lane) {
+    return u64{offsets[lane] + instruction.offset} + 4 * word;
+  };
+  const auto addresses = per_lane([&](int lane) {
+    u64 offset = offset_of(lane);
+    if (buffer.is_scratch) offset = (offset / 4 * kLanes + lane) * 4 + offset % 4;
+    return buffer.base + scalar_offset + static_cast<u32>(indices[lane] * buffer.stride + offset);
   });
+  const u64 in_range = lanes_where([&](int lane) {
+    if (buffer.is_scratch) return true;
+    return has_index && buffer.stride != 0
+               ? indices[lane] < buffer.records
+               : scalar_offset + offset_of(lane) + bytes <= buffer.records;
+  });
+  return in_live_buffers(wave, wave.exec() & in_range, addresses, bytes);
 }
 
 struct Space {

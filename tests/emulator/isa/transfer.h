@@ -19,13 +19,29 @@ struct Width {
 
   u32 load(const std::byte* source) const {
     u32 word = 0;
-    bytes < 4 ? std::memcpy(&word, source, bytes) : std::memcpy(&word, source, 4);
+    copy_word(&word, source);
     return is_signed ? bit_field<i32>(word, 0, 8 * bytes) : word;
   }
 
   void store(std::byte* destination, u32 word) const {
     if (from_high_half) word >>= 16;
-    bytes < 4 ? std::memcpy(destination, &word, bytes) : std::memcpy(destination, &word, 4);
+    copy_word(destination, &word);
+  }
+
+  // Calls `function` with one that returns this width, as a constant if it is a common one.
+  template <typename Function>
+  void specialise(Function function) const {
+    if (bytes == 4) return function([] { return Width{4}; });
+    if (bytes == 8) return function([] { return Width{8}; });
+    if (bytes == 16) return function([] { return Width{16}; });
+    function([width = *this] { return width; });
+  }
+
+  // A copy of a constant size is one instruction, and any other a call.
+  void copy_word(void* destination, const void* source) const {
+    bytes >= 4   ? std::memcpy(destination, source, 4)
+    : bytes == 2 ? std::memcpy(destination, source, 2)
+                 : std::memcpy(destination, source, 1);
   }
 };
 

@@ -15,27 +15,40 @@ T median(T a, T b, T c) {
 }
 
 // Each byte of the selector picks a byte of high:low, a sign of one of its halfwords, or a
-// constant.
-u32 permute_bytes(u32 high, u32 low, u32 selectors) {
-  const u64 bytes = u64{high} << 32 | low;
-  u32 result = 0;
+// constant. This has no branch, so that it is vectorised.
+u32 permuted_byte(u32 high, u32 low, u32 choice) {
+  const bool takes_sign = choice >= 8;
+  const u32 position = takes_sign ? 16 * choice + 15 : 8 * choice;
+  const u32 bits = (position & 32 ? high : low) >> position % 32;
+  const u32 byte = takes_sign ? -(bits & 1) : bits;
+  return (choice < 12 ? byte : -u32{choice > 12}) & 0xff;
+}
+
+void permute_bytes(Wave& wave, const Instruction& instruction) {
+  const auto high = wave.source<u32>(instruction, 0), low = wave.source<u32>(instruction, 1),
+             selectors = wave.source<u32>(instruction, 2);
+  Lanes<u32> result{};
   for (int shift = 0; shift < 32; shift += 8) {
-    const u32 choice = selectors >> shift & 0xff;
-    const u32 byte = choice < 8    ? bytes >> 8 * choice & 0xff
-                     : choice < 12 ? 0xff * bit(bytes, 16 * (choice - 8) + 15)
-                                   : 0xff * (choice > 12);
-    result |= byte << shift;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      result[lane] |= permuted_byte(high[lane], low[lane], selectors[lane] >> shift & 0xff)
+                      << shift;
+    }
   }
-  return result;
+  wave.set_result(instruction, result);
 }
 
 u32 distance(u32 a, u32 b) { return std::max(a, b) - std::min(a, b); }
 
+Lanes<u32> as_masks(u64 lanes) {
+  return per_lane([=](int lane) -> u32 { return -(lanes >> lane & 1); });
+}
+
 void select(Wave& wave, const Instruction& instruction) {
   const auto a = wave.source<u32>(instruction, 0), b = wave.source<u32>(instruction, 1);
-  const u64 takes_b = wave.scalar(instruction.source(2), 64);
-  wave.set_result(instruction,
-                  per_lane([&](int lane) { return bit(takes_b, lane) ? b[lane] : a[lane]; }));
+  const Lanes<u32> takes_b = as_masks(wave.scalar(instruction.source(2), 64));
+  wave.set_result(instruction, per_lane([&](int lane) {
+                    return (b[lane] & takes_b[lane]) | (a[lane] & ~takes_b[lane]);
+                  }));
 }
 
 template <typename T>
@@ -153,7 +166,7 @@ void add_bits(OpcodeTable& table) {
   table.add("v_bfi_b32", lanewise([](u32 a, u32 b, u32 c) { return (a & b) | (~a & c); }));
   table.add("v_bitop3_b32", {apply_truth_table<u32>, kTruthTable});
   table.add("v_bitop3_b16", {apply_truth_table<u16>, kTruthTable, Form::kWritesHalf});
-  table.add("v_perm_b32", lanewise([](u32 a, u32 b, u32 c) { return permute_bytes(a, b, c); }));
+  table.add("v_perm_b32", {permute_bytes});
   table.add("v_bfrev_b32", lanewise([](u32 a) { return reverse_bits(a); }));
   table.add("v_bcnt_u32_b32", lanewise([](u32 a, u32 b) { return std::popcount(a) + b; }));
   table.add("v_ffbl_b32", lanewise([](u32 a) { return first_one_from_bottom(a); }));
