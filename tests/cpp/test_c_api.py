@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import transformer_engine_rocm
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 PREFIX = Path(transformer_engine_rocm.__file__).parent
 SKIPPED = 77
 
@@ -23,6 +25,7 @@ pytestmark = [
 def run(*command):
     # A sanitized program links its own runtime and, unlike Python, can be checked for leaks.
     inherited = {k: v for k, v in os.environ.items() if k not in ("LD_PRELOAD", "ASAN_OPTIONS")}
+    inherited.setdefault("CCACHE_BASEDIR", str(ROOT))
     return subprocess.run(
         command, env=inherited, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -41,8 +44,11 @@ def build(source, directory):
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    return build(HERE, tmp_path_factory.mktemp("c_api")) / "test_c_api"
+def program():
+    # Inside the checkout, the paths that ccache hashes are the same in every checkout.
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as directory:
+        yield build(HERE, Path(directory)) / "test_c_api"
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -62,7 +68,7 @@ def test_entry_points_on_an_emulated_gpu(program, model):
 
 
 def test_documented_examples(tmp_path):
-    page = (HERE.parents[1] / "docs" / "c-api.md").read_text()
+    page = (ROOT / "docs" / "c-api.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
     files = {"cmake": "CMakeLists.txt", "c": "with_problem.c", "cpp": "with_handles.cpp"}
     for language, name in files.items():
