@@ -1,5 +1,6 @@
 """Fixtures that run a test on every backend and device. `-m gpu` selects the GPU cases."""
 
+import contextlib
 import os
 
 import pytest
@@ -52,6 +53,9 @@ def pytest_configure(config):
     os.environ["NVTE_BACKEND_TABLE"] = "shipped"
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    # Otherwise gloo's thread, on waking, displaces the one that holds its lock, and then spins.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_runtest_setup(item):
