@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import sys
 from collections.abc import Container, Sequence
@@ -25,7 +26,9 @@ def compile_all(
     done = {image: found for image in images if (found := cached(image))}
     # The widest heads take longest, so they start first.
     missing = sorted(set(images) - set(done), key=lambda image: (-image.head_dim_qk, image.name))
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    # At its default threshold, the collector takes a twentieth of the time.
+    with ProcessPoolExecutor(jobs, context, gc.set_threshold, (100_000,)) as pool:
         tasks = {image: pool.submit(compile_image, image) for image in missing}
         for count, (image, task) in enumerate(tasks.items(), 1):
             if task.exception() is None:
