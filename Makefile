@@ -67,7 +67,7 @@ images: $(VENV)/extra-test
 # It installs as `test` does, so that after that only the sm_90 images are left to build.
 hopper: PROFILE := NVTE_GPU_ARCHS=sm_90
 hopper: install $(VENV)/extra-test
-	$(BIN)/python build_tools/check_spills.py build/cmake-*/ck_backend/hopper/*.cubin
+	$(BIN)/python -m build_tools.check_spills build/cmake-*/ck_backend/hopper/*.cubin
 	PYTHONPATH="$(CURDIR)" tests/emulator/run sm_90 env $(PYTEST) \
 		-m emulated_hopper --require-emulator $(HOPPER_TESTS) $(ARGS)
 

@@ -1,12 +1,15 @@
-"""Fails if a Hopper image spills in a main loop: `python build_tools/check_spills.py CUBIN...`."""
+"""Fails if a Hopper image spills in a main loop: `python -m build_tools.check_spills CUBIN...`."""
 
+import hashlib
 import importlib.resources
-import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from .cache import cached
+from .triton_images import default_jobs, source_key
 
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;")
 _BRANCH = re.compile(r"\bBRA\b.*`\((.+)\)")
@@ -51,10 +54,17 @@ def disassemble(cubin: Path) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def verdict_on(cubin: Path) -> str:
+    """The fault, or nothing. It is cached, because the disassembler takes half a second."""
+    digest = hashlib.sha256(cubin.read_bytes()).hexdigest()
+    key = f"{source_key('build_tools.check_spills')} {digest}"
+    return cached(key, lambda: (fault_in(disassemble(cubin)) or "").encode()).decode()
+
+
 def main() -> None:
     cubins = [Path(name) for name in sys.argv[1:]]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        verdicts = zip(cubins, map(fault_in, pool.map(disassemble, cubins)), strict=True)
+    with ThreadPoolExecutor(default_jobs()) as pool:
+        verdicts = zip(cubins, pool.map(verdict_on, cubins), strict=True)
         faults = [f"{cubin.stem}: {fault}" for cubin, fault in verdicts if fault]
     if faults or not cubins:
         sys.exit("\n".join(faults) or __doc__)
