@@ -12,8 +12,12 @@ MISSING_AMD_TOOLS := $(strip $(foreach tool,$(AMD_TOOLS),$(if $(shell command -v
 TEST_PROFILE := NVTE_GPU_ARCHS="$(or $(NVTE_GPU_ARCHS),$(TEST_ARCHS))" \
 	AOTRITON_PATH= NVTE_CK_INSTANCES="$(or $(NVTE_CK_INSTANCES),test)"
 
+# Packages are installed without byte code. Unless it is kept, every process compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+PIP_INSTALL := $(IN_VENV) $(BIN)/python -m pip install --no-deps
 PYTEST := $(IN_VENV) OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest \
 	--numprocesses auto --maxprocesses 8 --dist loadgroup
 
@@ -23,8 +27,10 @@ CXX_SOURCES = $(shell find aotriton ck_backend common examples tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS := USE_FUSED_ATTN_AOTRITON USE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON \
 	NVTE_FUSED_ATTN_CK NVTE_GPU_ARCHS NVTE_AOTRITON_NATURAL_EXP NVTE_SANITIZE CMAKE_ARGS \
-	AOTRITON_PATH NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES NVTE_ROCM_ARCH PYTORCH_ROCM_ARCH
-BUILD_INPUTS = $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) $(NATIVE_SOURCES)
+	AOTRITON_PATH NVTE_CK_COMPILER NVTE_AITER_PATH NVTE_CK_INSTANCES NVTE_AOTRITON_IMAGES \
+	NVTE_ROCM_ARCH PYTORCH_ROCM_ARCH
+BUILD_INPUTS = $(VENV) $(PROFILE) $(foreach name,$(BUILD_OPTIONS),$(name)=$($(name))) \
+	$(NATIVE_SOURCES)
 LIBRARY := transformer_engine_rocm/lib/libtransformer_engine_rocm.so
 
 .PHONY: demo install test lint format asan images hopper clean FORCE
@@ -54,7 +60,7 @@ format: $(VENV)/extra-lint
 asan: $(VENV)/extra-test
 	rm -rf build/asan
 	NVTE_SANITIZE=address NVTE_GPU_ARCHS=none \
-	$(BIN)/python -m pip install --no-deps --target build/asan .
+	$(PIP_INSTALL) --no-build-isolation --target build/asan .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/asan:$(CURDIR)" \
 	$(PYTEST) --capture=sys -m 'not gpu and not emulated' $(ASAN_TESTS) $(ARGS)
@@ -66,9 +72,10 @@ images: $(VENV)/extra-test
 
 # It installs as `test` does, so that after that only the sm_90 images are left to build.
 hopper: PROFILE := NVTE_GPU_ARCHS=sm_90
-hopper: install $(VENV)/extra-test
+hopper: ISOLATION := --no-build-isolation
+hopper: $(VENV)/extra-test install
 	$(BIN)/python -m build_tools.check_spills build/cmake-*/ck_backend/hopper/*.cubin
-	PYTHONPATH="$(CURDIR)" tests/emulator/run sm_90 env $(PYTEST) \
+	PYTHONPATH="$(CURDIR)" $(IN_VENV) tests/emulator/run sm_90 env $(PYTEST) \
 		-m emulated_hopper --require-emulator $(HOPPER_TESTS) $(ARGS)
 
 clean:
@@ -84,9 +91,10 @@ $(VENV)/extra-%: $(VENV)/created pyproject.toml
 	@touch $@
 
 # Changes only when an option does, or when a source file comes or goes.
-$(VENV)/build-inputs: $(VENV)/created FORCE
+build/inputs: $(VENV)/created FORCE
+	@mkdir -p build
 	@echo '$(BUILD_INPUTS)' | cmp -s - $@ || echo '$(BUILD_INPUTS)' > $@
 
-$(VENV)/installed: $(VENV)/build-inputs $(NATIVE_SOURCES) $(if $(wildcard $(LIBRARY)),,FORCE)
-	$(PROFILE) $(BIN)/python -m pip install --verbose --no-deps --editable .
+$(VENV)/installed: build/inputs $(NATIVE_SOURCES) $(if $(wildcard $(LIBRARY)),,FORCE)
+	$(PROFILE) $(PIP_INSTALL) $(ISOLATION) --verbose --editable .
 	@touch $@
