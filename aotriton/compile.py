@@ -20,6 +20,15 @@ from build_tools.index import Entry, write_folder
 from build_tools.triton_images import default_jobs
 
 
+def _compile_with_stack_room(image: Image) -> CompiledImage:
+    return compile_image(image)
+
+
+# Python maps and unmaps its stack in small pieces, thousands of times under Triton's recursion.
+# A frame this large gets a piece with room for all those that follow it.
+_compile_with_stack_room.__code__ = _compile_with_stack_room.__code__.replace(co_stacksize=1 << 16)
+
+
 def compile_all(
     images: Sequence[Image], jobs: int, may_fail: Container[Image] = ()
 ) -> dict[Image, CompiledImage]:
@@ -29,7 +38,7 @@ def compile_all(
     context = multiprocessing.get_context("spawn")
     # At its default threshold, the collector takes a twentieth of the time.
     with ProcessPoolExecutor(jobs, context, gc.set_threshold, (100_000,)) as pool:
-        tasks = {image: pool.submit(compile_image, image) for image in missing}
+        tasks = {image: pool.submit(_compile_with_stack_room, image) for image in missing}
         for count, (image, task) in enumerate(tasks.items(), 1):
             if task.exception() is None:
                 done[image] = task.result()
