@@ -78,7 +78,7 @@ CASES = {
     "a backward that is watched": {"activation": "swiglu", "how": "watched"},
     "the norm is returned": {"activation": "silu", "return_layernorm_output": True},
     "frozen weights": {"activation": "gelu", "frozen": ("fc1_weight", "fc2_weight")},
-    "a frozen norm and input": {"frozen": ("x", "layer_norm")},
+    "a frozen norm and input": {"activation": "gelu", "frozen": ("x", "layer_norm")},
 }
 
 
@@ -105,6 +105,23 @@ def test_in_fp8_it_errs_as_pytorchs_casts_do(on, n, name, monkeypatch):
     true, plain = second_step(on, None, FP32, **CASES[name]), second_step(on, recipe, **CASES[name])
     for result, exact in true[0].items():
         assert (ours[result] - exact).norm() <= 1.5 * (plain[0][result] - exact).norm(), result
+
+
+@pytest.mark.parametrize("recipe", [None, Float8CurrentScaling])
+@pytest.mark.parametrize("kind", [te.LayerNormLinear, te.LayerNormMLP])
+def test_a_frozen_norms_input_may_come_from_inference_mode_and_change(on, kind, recipe):
+    module = kind(32, 32, normalization="RMSNorm", params_dtype=BF16, device=on)
+    module.layer_norm_weight.requires_grad_(False)
+    learning = [each for each in module.parameters() if each.requires_grad]
+    x = torch.randn(5, 32).to(on, BF16)
+    with torch.inference_mode():
+        features = x.clone()
+    with te.autocast(recipe is not None, recipe=recipe and recipe()):
+        outputs = module(x), module(features)
+    with torch.inference_mode():
+        features.zero_()
+    wanted, ours = (torch.autograd.grad(out.square().sum(), learning) for out in outputs)
+    assert all(map(torch.equal, ours, wanted))
 
 
 def test_an_overflow_passes_through_an_mlp_with_delayed_scales(on):

@@ -69,7 +69,8 @@ def run(
         return Results(first.method.multiply(x, first.weight, first.bias))
     dtype = gemm.activation_dtype(x)
     is_fused = _is_fused(source, first, second, dtype)
-    if is_fused and not returns_norm and kernels.are_alike(x, branch):
+    writes_norm = returns_norm or _only_products_learn(source, first, second)
+    if is_fused and not writes_norm and kernels.are_alike(x, branch):
         out, total = _apply(source, first, activation, second, dtype)
         return Results(out, None, total)
 
@@ -108,6 +109,18 @@ def _is_fused(source: Source, first: Product, second: Product | None, dtype: tor
     if second is not None and (second.method.fp8 is None or dtype.itemsize != 2):
         return False
     return fp8_cast.has_kernels(x)
+
+
+def _only_products_learn(source: Source, first: Product, second: Product | None) -> bool:
+    """Then x is not kept: it may be an inference tensor, or change before the backward."""
+    x, norm, branch, *_ = source
+    if x.requires_grad or not torch.is_grad_enabled() or _any_learns(branch, *(norm or ())[:2]):
+        return False
+    return _any_learns(*first[:2], *(second or ())[:2])
+
+
+def _any_learns(*tensors: Tensor | None) -> bool:
+    return any(each is not None and each.requires_grad for each in tensors)
 
 
 class _Steps(NamedTuple):
@@ -194,8 +207,7 @@ def _source_gradients(
     """Those of x, the branch and the norm's parameters. With `again`, the first product's input."""
     if norm is None:
         return (d_inp, None, None, None), x
-    if d_inp is None:
-        return (None,) * 4, normalize(x, norm, dtype) if again else None
+    assert d_inp is not None
     inp: Tensor | None
     if can_launch_backward(d_inp, d_total, x, norm.weight):
         inp = d_inp.contiguous()
