@@ -10,6 +10,8 @@ from torch.nn import attention
 
 import transformer_engine_rocm.pytorch as te
 
+pytestmark = pytest.mark.skipif(torch.__version__ < (2, 10), reason="PyTorch 2.9 has no such hook")
+
 
 @contextlib.contextmanager
 def activated():

@@ -70,7 +70,10 @@ def within_lengths(
 ) -> Sequences:
     """Padding masks that also hide what lengths mark, unless those only count the mask's tokens."""
 
-    def side(name: str, mask: Tensor | None, offsets: Tensor | None, rows: int) -> Tensor | None:
+    # PyTorch 2.9 cannot trace a union.
+    def side(
+        name: str, mask: "Tensor | None", offsets: "Tensor | None", rows: int
+    ) -> "Tensor | None":
         if offsets is None:
             return mask
         check_offsets(name, offsets, q, batch)

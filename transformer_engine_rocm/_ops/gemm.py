@@ -230,6 +230,8 @@ def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
     """On other GPUs PyTorch would loop as we do, after waiting to read the offsets back."""
     if x.dtype != torch.bfloat16 or x.shape[0] == 0:
         return False
+    if not hasattr(F, "grouped_mm"):  # PyTorch 2.9 has none.
+        return False
     if any(size % _GROUPED_ALIGNMENT for size in weight.shape):
         return False
     is_nvidia = x.is_cuda and torch.version.hip is None

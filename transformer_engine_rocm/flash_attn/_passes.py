@@ -181,7 +181,7 @@ def _backward(
     out, dout = (each if each.stride(-1) == 1 else each.contiguous() for each in (out, dout))
     gradients = _attention.allocate_gradients(problem, [True, True, True, False, False])
     _attention.run_pass(problem, BACKWARD, (out, statistics, dout, None, *gradients))
-    for buffer, gradient in zip(buffers, gradients, strict=False):
+    for buffer, gradient in zip(buffers, gradients[:3], strict=True):
         if buffer is not None and gradient is not None:
             buffer.copy_(gradient)
     return (dout.float() * out).sum(-1).transpose(-1, -2)

@@ -68,7 +68,7 @@ def _with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
             kwargs = {name: value for name, value in kwargs.items() if name not in of_text}
         documents, outer = None, thread.running.documents
         if takes_text and _uses_us(self.config):
-            arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+            arguments = _by_name(names, args, kwargs)
             if takes_pairs and arguments.get("input_ids") is not None:
                 _documents.refuse_packed_pairs(arguments)
             else:
@@ -92,10 +92,17 @@ def _with_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
     return forward_with_documents
 
 
+def _by_name(
+    names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    # PyTorch 2.9's compiler takes zip's strict=False for True.
+    return {**{name: args[n] for n, name in enumerate(names[: len(args)])}, **kwargs}
+
+
 def _is_same_text(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an inner model gets the tokens that the outer one found packed."""
     outer: Documents = kwargs[KEYWORD]
-    shape = _documents.text_shape({**dict(zip(names, args, strict=False)), **kwargs})
+    shape = _documents.text_shape(_by_name(names, args, kwargs))
     if outer.rows is None or shape is None or shape[1] == outer.rows:
         return True
     _documents.refuse(outer, _documents.OTHER_ROWS)

@@ -108,7 +108,7 @@ class StepTokens:
             "s": ("rows for each sequence", self.longest, self.max_new),
             "t": ("rows", self._total, self.max_batch * self.max_new),
         }
-        for axis, size in zip(tensor_format[:-2], tensor.shape, strict=False):
+        for axis, size in zip(tensor_format[:-2], tensor.shape[:-2], strict=True):
             what, least, most = limits[axis]
             if size > most or (is_eager and size < least):
                 raise ValueError(
