@@ -119,15 +119,15 @@ def device_for(architectures: str) -> str | None:
 
 @contextmanager
 def default_instances() -> Iterator[None]:
-    """An index of them without code is enough for the selector, and spares half an hour."""
+    """An index of them without code is enough for the selector, and spares their build."""
     sys.path.append(str(PAGE.parents[1]))
     from build_tools.index import AMD_HEADER, write_folder
     from ck_backend.amd.images.composable import entry_of
     from ck_backend.amd.images.instances import instances
 
-    entries = [entry_of(instance, b"none") for instance in instances("default")]
     with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, NVTE_CK_IMAGE_DIR=root):
         for architecture in ("gfx942", "gfx950"):
+            entries = [entry_of(each, b"none") for each in instances("default", architecture)]
             write_folder(Path(root, architecture), entries, AMD_HEADER)
         yield
 

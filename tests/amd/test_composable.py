@@ -1,5 +1,8 @@
 """ck-v2 on emulated AMD GPUs: Composable Kernel, with at least the `test` list of instances."""
 
+import re
+import subprocess
+
 import emulation
 import pytest
 import torch
@@ -71,7 +74,18 @@ def test_both_passes(emulated_gpu, case):
     ids=repr,
 )
 def test_pipelines_with_transposing_loads(emulated_gpu, case):
+    """At size 64. The tests above and below run them at 128, and with each feature."""
     assert served(case, "ck-v2") == ["ck_fwd_hd64_bf16_mask", "ck_bwd_hd64_bf16_mask"]
+
+
+@pytest.mark.emulated
+def test_gfx950_has_transposing_loads_wherever_composable_kernel_does():
+    has_them = re.compile(r"ck_bwd_hd(64|128)_.*|ck_fwd_hd(64|128)_..16(_mask)?")
+    images = list((IMAGES / "gfx950").glob("ck_*"))
+    assert images
+    for image in images:
+        listing = subprocess.check_output(["llvm-objdump-22", "-d", image], text=True)
+        assert ("ds_read_b64_tr_b16" in listing) == bool(has_them.fullmatch(image.stem)), image.name
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from judge import make_inputs
-from vendor_harness import CAUSAL, IMAGES, PACKED, PADDED, served, spread_out
+from vendor_harness import CAUSAL, IMAGES, PACKED, served, spread_out
 
 import transformer_engine_rocm.pytorch as te
 from ck_backend.amd.images.instances import instances
@@ -18,7 +18,8 @@ DOCUMENTS = PACKED.but(heads=2, kv_heads=1, batch=3, lengths_q=(530, 0, 41))
 MLA = {"heads": 1, "head_dim": 192, "head_dim_v": 128}
 GPT_OSS = DENSE.but(head_dim=64, softmax_type="learnable")
 GEMMA = DENSE.but(heads=1, head_dim=256)
-BERT = PADDED.but(mask_type="padding", head_dim=64, heads=1, batch=2, queries=530, dropout=0.1)
+BERT = DENSE.but(mask_type="padding", padding="right", batch=2, lengths_q=(530, 300), heads=1)
+BERT = BERT.but(head_dim=64, dropout=0.1)
 # A call, and how the names of its two kernels start.
 ROUTES = {
     "llama": (DENSE, "aiter_fwd_hd128", "aiter_bwd_hd128"),
@@ -31,7 +32,7 @@ ROUTES = {
     "gemma-window": (GEMMA.but(window=(200, 0)), "ck_fwd_hd256", "ck_bwd_hd256"),
     "phi": (DENSE.but(head_dim=96), "ck_fwd_hd96", "aiter_bwd_hd128"),
     "phi-window": (DENSE.but(head_dim=96, window=(200, 0)), "ck_fwd_hd96", "ck_bwd_hd96"),
-    "bert": (BERT.but(padding="right", lengths_q=(530, 300)), "ck_fwd", "ck_bwd"),
+    "bert": (BERT, "ck_fwd_hd64_bf16_mask_dropout", "ck_bwd_hd64_bf16_mask_dropout"),
 }
 
 
@@ -40,7 +41,7 @@ def test_route(emulated_gpu, model):
     case, *expected = ROUTES[model]
     kernels = served(case)
     assert all(map(str.startswith, kernels, expected)) and len(kernels) == 2, kernels
-    assert {*kernels} <= {each.name for each in instances("default")} | {
+    assert {*kernels} <= {each.name for each in instances("default", emulated_gpu)} | {
         path.stem for path in (IMAGES / emulated_gpu).glob("aiter_*")
     }
 
@@ -50,18 +51,18 @@ def test_bert_in_one_graph(emulated_gpu, padding):
     """Which could not read the mask on the host."""
     torch.compiler.reset()
     attention = torch.compile(te.attention, backend="aot_eager", fullgraph=True)
-    kernels = served(ROUTES["bert"][0].but(padding=padding), attention=attention)
-    assert [each[:6] for each in kernels] == ["ck_fwd", "ck_bwd"]
+    assert served(BERT.but(padding=padding), attention=attention) == [*ROUTES["bert"][1:]]
 
 
 def test_their_instances_of_composable_kernel_spill_nothing(emulated_gpu):
-    for size in (64, 96, 192, 256):
-        images = list((IMAGES / emulated_gpu).glob(f"ck_*_hd{size}_bf16_mask.hsaco"))
-        assert images
-        for image in images:
-            listing = subprocess.check_output(["llvm-objdump-22", "-d", image], text=True)
-            assert "\tscratch_" not in listing, image.name
-            assert emulated_gpu != "gfx950" or not re.search("v_pk_(add|mul|fma)_f32", listing)
+    """Assembly takes the calls of size 128, unless they have dropout."""
+    theirs = re.compile(r".*_hd(64|96|192|256)_..16(_mask)?|.*16_mask_dropout")
+    images = list((IMAGES / emulated_gpu).glob("ck_*"))
+    assert sum(bool(theirs.fullmatch(image.stem)) for image in images) >= 13
+    for image in images:
+        listing = subprocess.check_output(["llvm-objdump-22", "-d", image], text=True)
+        assert not theirs.fullmatch(image.stem) or "\tscratch_" not in listing, image.name
+        assert emulated_gpu != "gfx950" or not re.search("v_pk_(add|mul|fma)_f32", listing)
 
 
 @pytest.mark.parametrize(

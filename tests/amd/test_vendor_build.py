@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from judge import make_inputs
 from vendor_harness import CAUSAL, explain, reasons, served
 
 from build_tools.cache import cache_folder
+from ck_backend.amd.images import composable
 from ck_backend.amd.images.instances import Instance, instances
 from ck_backend.amd.images.sources import WHEEL_SHA256
 
@@ -43,14 +45,27 @@ def test_without_clang_ck_v3_works_and_explain_says_what_is_missing(
 def test_an_instance_that_does_not_compile_is_left_out(emulated_gpu, tmp_path):
     clang = tmp_path / "clang"
     clang.write_text(
-        '#!/bin/bash\n[[ $* == *ALIBI* ]] && exit 1\n[[ $1 == --version ]] || echo > "${!#}"\n'
+        "#!/bin/bash\n[[ $1 == --version ]] && exit\n"
+        '! grep -q ALIBI "${@: -3:1}" && echo > "${!#}"\n'
     )
     clang.chmod(0o755)
     sources = cache_folder() / WHEEL_SHA256
     options = f"--compiler={clang}", "--instances=test", f"--aiter={sources}"
     done = build(tmp_path, *options, architecture=emulated_gpu, XDG_CACHE_HOME=str(tmp_path))
     assert "ck_fwd_hd64_bf16_mask_alibi did not compile" in done.stderr
-    assert len(list((tmp_path / emulated_gpu).glob("ck_*"))) == len(instances("test")) - 2
+    assert (
+        len(list((tmp_path / emulated_gpu).glob("ck_*")))
+        == len(instances("test", emulated_gpu)) - 2
+    )
+
+
+@pytest.mark.parametrize(("jobs", "largest"), [(1, 8), (16, 4), (64, 1)])
+def test_batches_keep_every_job_busy(jobs, largest):
+    wanted = instances("default", "gfx950")
+    batches = composable._batches(wanted, jobs)
+    assert Counter(itertools.chain(*batches)) == Counter(wanted)
+    assert max(map(len, batches)) == largest
+    assert all(len({each.direction for each in batch}) == 1 for batch in batches)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -58,7 +73,8 @@ def test_an_instance_that_does_not_compile_is_left_out(emulated_gpu, tmp_path):
 def test_default_instances_serve_common_training(dtype, head_dim):
     biases = ("none", "alibi", "bias") if dtype == "bf16" else ("none", "alibi")
     for direction, bias, dropout in itertools.product(("fwd", "bwd"), biases, (False, True)):
-        assert Instance(direction, dtype, head_dim, True, bias, dropout) in instances("default")
+        wanted = Instance("gfx942", direction, dtype, head_dim, True, bias, dropout)
+        assert wanted in instances("default", "gfx942")
 
 
 def test_without_the_wheel_the_build_goes_on(tmp_path):

@@ -1,4 +1,4 @@
-// What the forward and backward instances share. The build defines the TE_* macros.
+// What the forward and backward instances share.
 //
 // An instance is ck_tile's batch-mode kernel behind an entry that points it at one head of one
 // sequence. So a single instance serves dense, padded and packed batches with 64-bit offsets, and
@@ -15,29 +15,27 @@ using Halves = __fp16 __attribute__((ext_vector_type(2)));
 
 #include "arguments.h"
 
-// The settings that AMD's device libraries expect to be linked with.
-extern "C" {
-__constant__ extern const int __oclc_ABI_version = 500;
-__constant__ extern const int __oclc_ISA_version = TE_ISA_VERSION;
-__constant__ extern const bool __oclc_wavefrontsize64 = true;
-__constant__ extern const bool __oclc_daz_opt = true;
-__constant__ extern const bool __oclc_finite_only_opt = false;
-__constant__ extern const bool __oclc_unsafe_math_opt = false;
-__constant__ extern const bool __oclc_correctly_rounded_sqrt32 = true;
-}
-
 namespace te_rocm::amd {
 
 using ck_tile::sequence;
-using Element = ck_tile::TE_ELEMENT;
-using Mask = ck_tile::SimplifiedGenericAttentionMask<TE_MASKED>;
 using Bias = ck_tile::BlockAttentionBiasEnum;
-constexpr Bias kBias = Bias::TE_BIAS;
 constexpr float kLog2E = ck_tile::log2e_v<float>;
 
-template <bool kPadsRows>
+// images/instances.py chooses these.
+struct Instance {
+  bool bf16;
+  int head_dim, head_dim_v, own_rows, streamed_rows;
+  bool transposing_loads, exact, masked;
+  Bias bias;
+  bool bias_gradient, dropout;
+};
+
+template <Instance kIs>
+using ElementOf = std::conditional_t<kIs.bf16, ck_tile::bf16_t, ck_tile::fp16_t>;
+
+template <Instance kIs, bool kPadsRows>
 using Epilogue = ck_tile::Default2DEpilogue<
-    ck_tile::Default2DEpilogueProblem<float, Element, kPadsRows, !TE_EXACT>>;
+    ck_tile::Default2DEpilogueProblem<float, ElementOf<kIs>, kPadsRows, !kIs.exact>>;
 
 struct Sequence {
   __device__ Sequence(const CkSide& side, int batch)
@@ -46,13 +44,13 @@ struct Sequence {
         length(side.ends ? __builtin_amdgcn_readfirstlane(side.ends[batch + 1] - side.ends[batch])
                          : static_cast<int>(side.rows)) {}
 
-  template <typename Value = Element>
+  template <typename Value>
   __device__ Value* rows_of(const CkTensor& tensor, int head) const {
     return pairs_of<Value>(tensor, head) + start * tensor.row_stride;
   }
 
   // A bias is indexed by position in the sequence.
-  template <typename Value = Element>
+  template <typename Value>
   __device__ Value* pairs_of(const CkTensor& tensor, int head) const {
     return static_cast<Value*>(tensor.data) + batch * tensor.batch_stride +
            head * tensor.head_stride;
@@ -62,13 +60,14 @@ struct Sequence {
 };
 
 // Fills the fields that both passes have. Head and batch strides stay zero.
-template <typename Kargs>
+template <Instance kIs, typename Kargs>
 __device__ void describe_scores(Kargs& kargs, const CkArguments& call, const Sequence& queries,
                                 const Sequence& keys, int head) {
+  using Element = ElementOf<kIs>;
   const int kv_head = __builtin_amdgcn_readfirstlane(head / call.heads_per_kv);
-  kargs.q_ptr = queries.rows_of(call.q, head);
-  kargs.k_ptr = keys.rows_of(call.k, kv_head);
-  kargs.v_ptr = keys.rows_of(call.v, kv_head);
+  kargs.q_ptr = queries.rows_of<Element>(call.q, head);
+  kargs.k_ptr = keys.rows_of<Element>(call.k, kv_head);
+  kargs.v_ptr = keys.rows_of<Element>(call.v, kv_head);
   kargs.lse_ptr = queries.rows_of<float>(call.lse, head);
   kargs.stride_q = call.q.row_stride;
   kargs.stride_k = call.k.row_stride;
@@ -79,21 +78,21 @@ __device__ void describe_scores(Kargs& kargs, const CkArguments& call, const Seq
   kargs.hdim_v = call.head_dim_v;
   kargs.num_head_q = call.heads;
   kargs.nhead_ratio_qk = 1;
-  if constexpr (Mask::IsMasking) {
+  if constexpr (kIs.masked) {
     using enum ck_tile::GenericAttentionMaskEnum;
     kargs.window_size_left = call.window_left;
     kargs.window_size_right = call.window_right;
     kargs.mask_type = call.bottom_right ? MASK_FROM_BOTTOM_RIGHT : MASK_FROM_TOP_LEFT;
   }
-  if constexpr (kBias == Bias::ELEMENTWISE_BIAS) {
-    kargs.bias_ptr = queries.pairs_of(call.bias, head);
+  if constexpr (kIs.bias == Bias::ELEMENTWISE_BIAS) {
+    kargs.bias_ptr = queries.pairs_of<Element>(call.bias, head);
     kargs.stride_bias = call.bias.row_stride;
   }
-  if constexpr (kBias == Bias::ALIBI) {
+  if constexpr (kIs.bias == Bias::ALIBI) {
     kargs.alibi_slope_ptr = call.slopes;
     kargs.alibi_slope_stride = call.slopes_batch_stride;
   }
-  if constexpr (TE_DROPOUT) {
+  if constexpr (kIs.dropout) {
     kargs.drop_seed.val = call.rng_state[0];
     kargs.drop_offset.val = call.rng_state[1];
     kargs.is_drop_seed_offset_from_host = true;

@@ -18,7 +18,7 @@ def _composable_images(sources: Sources, args: argparse.Namespace) -> list[Entry
     if args.instances == "none":
         raise CompilerError("not built; reinstall with NVTE_CK_INSTANCES=default")
     compiler = Compiler(find_clang(args.compiler), sources.ck_headers, args.arch)
-    return compiler.images(instances(args.instances), default_jobs())
+    return compiler.images(instances(args.instances, args.arch), default_jobs())
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Which instances of Composable Kernel's attention get built."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # dtype, head size, masked, bias, dropout
 Kind = tuple[str, int, bool, str, bool]
@@ -9,6 +9,7 @@ Kind = tuple[str, int, bool, str, bool]
 
 @dataclass(frozen=True)
 class Instance:
+    architecture: str
     direction: str  # "fwd" or "bwd"
     dtype: str
     head_dim: int
@@ -35,28 +36,45 @@ class Instance:
         return 128 if self.direction == "fwd" and self.head_dim in (96, 192) else self.head_dim
 
     @property
-    def own_rows(self) -> int:
-        return 64 if self.direction == "bwd" and self.head_dim == 256 else 128
+    def is_plain(self) -> bool:
+        return self.bias == "none" and not self.dropout
 
     @property
-    def streamed_rows(self) -> int:
-        """Composable Kernel's own choice, except at 192, where its 128 keys spill registers."""
-        if self.direction == "bwd":
-            return 32 if self.head_dim <= 96 else 16
-        return 64 if self.head_dim in (64, 192) else 128
+    def has_transposing_loads(self) -> bool:
+        """Whether Composable Kernel has a pipeline for it that is gfx950's alone."""
+        has_features = self.is_plain or self.direction == "bwd"
+        return self.architecture == "gfx950" and self.head_dim in (64, 128) and has_features
 
-    def has_transposing_loads(self, architecture: str) -> bool:
-        """Whether it gets one of the pipelines that Composable Kernel has for gfx950 alone."""
-        is_plain = self.bias == "none" and not self.dropout
-        return architecture == "gfx950" and self.head_dim == 64 and is_plain
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows that a block owns, and how many of the other side it streams at a time.
+
+        Composable Kernel's own choice, unless that spills registers in the loop.
+        """
+        if self.direction == "fwd":
+            return 128, 128 if self.head_dim == 96 or (self.exact and self.head_dim > 64) else 64
+        if self.head_dim == 128 and self.has_transposing_loads:
+            return (192, 16) if self.is_plain else (128, 32)
+        return 64 if self.head_dim == 256 else 128, 32 if self.head_dim <= 96 else 16
+
+    @property
+    def blocks_per_cu(self) -> int:
+        """How many must fit, which bounds the registers of each."""
+        if self.direction == "bwd" or (self.exact and self.head_dim > 64):
+            return 1
+        if self.bias == "alibi" and self.dropout:
+            return 1
+        return 3 if self.head_dim == 64 and not self.exact else 2
 
 
-def _passes(dtype: str, head_dim: int, masked: bool, bias: str, dropout: bool) -> list[Instance]:
+def _passes(
+    architecture: str, dtype: str, head_dim: int, masked: bool, bias: str, dropout: bool
+) -> list[Instance]:
     forward_bias = "bias" if bias == "dbias" else bias
-    forward = Instance("fwd", dtype, head_dim, masked, forward_bias, dropout)
+    forward = Instance(architecture, "fwd", dtype, head_dim, masked, forward_bias, dropout)
     if head_dim == 192:  # It has no backward of that size, and AITER does.
         return [forward]
-    return [forward, Instance("bwd", dtype, head_dim, masked, bias, dropout)]
+    return [forward, replace(forward, direction="bwd", bias=bias)]
 
 
 def _every_kind() -> list[Kind]:
@@ -82,6 +100,7 @@ _TEST: list[Kind] = [
     ("bf16", 64, True, "dbias", False),
     ("bf16", 64, True, "alibi", False),
     ("bf16", 64, True, "none", False),
+    ("bf16", 64, True, "none", True),
     ("bf16", 96, True, "none", False),
     ("bf16", 192, True, "none", False),
     ("bf16", 256, True, "none", False),
@@ -91,7 +110,7 @@ _DEFAULT += itertools.product(("bf16", "fp16"), (96, 192, 256), [True], ["none"]
 LISTS = {"none": [], "test": _TEST, "default": _DEFAULT, "wide": _DEFAULT + _every_kind()}
 
 
-def instances(name: str) -> list[Instance]:
+def instances(name: str, architecture: str) -> list[Instance]:
     """The list of that name, in the order in which the launcher should try them."""
-    found = dict.fromkeys(each for kind in LISTS[name] for each in _passes(*kind))
+    found = dict.fromkeys(each for kind in LISTS[name] for each in _passes(architecture, *kind))
     return sorted(found, key=lambda each: (each.head_dim, each.masked))

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int64_t kQueryTile = 16;
+// As in AMD's own stack, where fewer failed a test on hardware. The emulator shows no fault.
 constexpr int64_t kShortestQueries = kQueryTile + 1;
 constexpr int64_t kShuffleRows = 64;
 
