@@ -33,7 +33,8 @@ class Norm(NamedTuple):
         if weight is None or not (self.zero_centered_gamma or x.is_cpu or x.dtype != weight.dtype):
             return self
         wide = torch.promote_types(x.dtype, torch.float32)
-        return self._replace(weight=weight.to(wide), bias=None if bias is None else bias.to(wide))
+        # PyTorch 2.9 cannot return what `_replace` makes from a compiled frame.
+        return Norm(weight.to(wide), None if bias is None else bias.to(wide), *self[2:])
 
     def formula(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         weight, bias, *_ = self.widened_for(x)

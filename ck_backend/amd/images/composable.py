@@ -1,7 +1,7 @@
 """Compiles instances of Composable Kernel. Needs clang, and takes HIP's headers from Triton.
 
 Most of an instance's time goes to templates that it shares with its like. So a batch becomes
-bitcode together, and each is then optimised alone, which makes its image the same in any batch.
+bitcode together, and each is then optimised alone, so that its neighbours do not shape its code.
 """
 
 import hashlib
