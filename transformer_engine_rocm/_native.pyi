@@ -44,9 +44,9 @@ def run(
 def signature(arguments: tuple[object, ...], /) -> tuple[Any, ...] | None:
     """Bytes that spell out the arguments, then None, and then the distinct tensors among them.
 
-    They have each number and string with its type, in tuples and dicts too. Of a tensor they have the
-    shape, dtype, device and `requires_grad`, and where else it is given. The result is None if an
-    argument is anything else, such as a subclass or a negated view, or a tensor of one element,
+    They have each number and string with its type, in tuples and dicts too. Of a tensor there is
+    its shape, dtype, device and `requires_grad`, and where else it is given. The result is None if
+    an argument is anything else, such as a subclass or a negated view, or a tensor of one element,
     which may be read as a number.
     """
 

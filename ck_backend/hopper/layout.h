@@ -35,7 +35,9 @@ inline constexpr int64_t kPageRowMultiple = 8;
 
 // The rows of K and V as they are stored: in pages, or in the sequences themselves.
 inline Sequences stored_keys(const Problem& problem) {
-  return problem.pages.table ? Sequences{.rows = problem.pages.size} : problem.keys;
+  Sequences page{};
+  page.rows = problem.pages.size;
+  return problem.pages.table ? page : problem.keys;
 }
 
 // All but the tensor maps, the schedules and the workspace.

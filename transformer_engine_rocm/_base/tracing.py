@@ -14,7 +14,7 @@ from .internals import (
     run_at_trace_time,
 )
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _warned: set[str] = set()
 
 
@@ -26,7 +26,7 @@ def is_eager(*tensors: Any) -> bool:
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
             return False
     return not (dispatch_mode_count() or are_transforms_active() or is_jit_tracing())
 
@@ -35,7 +35,7 @@ def is_traced(*tensors: Tensor) -> bool:
     """Whether work on the tensors is recorded to be run again, or they may hold no data."""
     return (
         torch.compiler.is_compiling()
-        or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+        or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
         or is_jit_tracing()
         or (dispatch_mode_count() > 0 and has_tracing_mode())
     )
@@ -65,3 +65,8 @@ def warn_once(message: str, topic: str) -> bool:
         _warned.add(topic)
         warnings.warn(message, stacklevel=2)
     return is_new
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Any:
+    """Skips the Python half of `Function.apply`, which serves transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

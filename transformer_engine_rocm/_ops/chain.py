@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._base.internals import release_saved_tensors
+from .._base.tracing import eager_apply
 from . import fp8_cast, fp8_gemm, gemm, kernels
 from .activation import Activation
 from .fp8_cast import Fp8Matrix, Scaling, cast_and_transpose
 from .fp8_gemm import Fp8Plan, Kept
 from .gemm import MainGrad, Transfers, as_rows, gathered
 from .norm import Norm, add_and_normalize, normalize
-from .steps import can_launch_backward, eager_apply
+from .steps import can_launch_backward
 
 
 class Method(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.internals import disable_dynamo, is_in_dual_level
-from .._base.tracing import is_transformed
+from .._base.tracing import eager_apply, is_transformed
 from .fp8_cast import ALIGNMENT, Fp8Matrix, Scaling, cast_and_transpose, cast_columns_again
 from .fp8_product import dtype_on, product
 from .gemm import (
@@ -19,7 +19,6 @@ from .gemm import (
     is_gathered,
     send_to_main_grad,
 )
-from .steps import eager_apply
 
 
 class Fp8Plan(NamedTuple):

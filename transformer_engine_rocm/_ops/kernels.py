@@ -20,10 +20,10 @@ from .._base.internals import (
     is_known_to_hold,
     run_at_trace_time,
 )
+from .._base.tracing import PLAIN_TYPES
 
 VECTOR = 8  # Elements in the 16 bytes that a thread moves at once
 DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STRIP_ROWS = 64
 # On fewer elements, calling an operator takes longer than the compiler's own kernel runs.
 _FEWEST_FOR_OPERATOR = 1 << 22
@@ -126,13 +126,13 @@ def serve_eagerly(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _can_read(x: Tensor, others: tuple[Tensor | None, ...]) -> bool:
-    if type(x) not in _PLAIN_TYPES or x.dtype not in DTYPE_CODES or not (x.is_cuda or x.is_cpu):
+    if type(x) not in PLAIN_TYPES or x.dtype not in DTYPE_CODES or not (x.is_cuda or x.is_cpu):
         return False
     device = x.device
     if not _has_images(device.index if x.is_cuda else -1):
         return False
     for each in others:
-        if each is not None and (type(each) not in _PLAIN_TYPES or each.device != device):
+        if each is not None and (type(each) not in PLAIN_TYPES or each.device != device):
             return False
     return not (are_transforms_active() or is_in_dual_level())
 

@@ -13,7 +13,7 @@ from .._base.internals import (
     is_in_dual_level,
     tree_map_only,
 )
-from .._base.tracing import is_eager
+from .._base.tracing import eager_apply, is_eager
 
 _Function = Callable[..., Any]
 
@@ -104,8 +104,3 @@ def differentiate_formula(
         outputs = formula(*aliases)
     gradients = iter(torch.autograd.grad(outputs, given, cotangents, create_graph=create_graph))
     return [None if each is None else next(gradients) for each in inputs]
-
-
-def eager_apply(function: type[torch.autograd.Function]) -> Any:
-    """Skips the Python half of `Function.apply`, which serves transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._base.extension import native
 from ..._base.internals import exists_only_in_dispatcher
-from ..._base.tracing import is_eager
+from ..._base.tracing import eager_apply, is_eager
 from ..problem import (
     CK_FAMILY,
     DIFFERENTIABLE_COUNT,
@@ -175,8 +175,7 @@ class FusedAttention(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-# Skips the Python half of `Function.apply`, which serves the transforms that `is_eager` excludes.
-_apply: Any = super(torch.autograd.Function, FusedAttention).apply
+_apply = eager_apply(FusedAttention)
 
 
 def _forward_operator(*fields: Any) -> tuple[Tensor, Tensor]:
