@@ -1,5 +1,6 @@
 """Offsets and pages that make no sense raise on the CPU, and fail an assertion on a GPU."""
 
+import re
 import subprocess
 import sys
 
@@ -69,7 +70,8 @@ def assert_fails_on_the_gpu(fault, backend):
     assert result.returncode != 0
     if not torch.version.hip:
         cause = "must name a page" if fault in TABLES else "cu_seqlens must rise"
-        assert cause in result.stderr + result.stdout and "device-side assert" in result.stderr
+        # The driver's own error depends on which call the assertion interrupts.
+        assert re.search(f"Assertion `.*{cause}", result.stderr + result.stdout)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

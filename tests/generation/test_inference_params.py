@@ -145,14 +145,14 @@ def test_steps_on_the_decoding_kernels(triton_target, tensor_format, kind):
 
 
 @pytest.mark.parametrize("tensor_format", FORMATS)
-def test_paged_steps_decode_on_hopper_and_leave_prompts_to_aotriton(hopper_target, tensor_format):
+def test_paged_prompts_and_steps_run_on_hopper(hopper_target, tensor_format):
     model = Model(tensor_format).to(hopper_target.device, torch.float16)
     cache = make_cache(hopper_target.device, torch.float16, is_paged=True, page_size=8)
     with te.record_attention() as calls:
         histories = generate(model, cache, tensor_format)
     assert_equals_full_forward(model, histories, tensor_format)
-    assert [call.backend for call in calls[::2]] == [
-        "ck-v3" if max(step.values()) <= 16 else "aotriton" for step in STEPS
+    assert [call.kernel.split("_")[1] for call in calls[::2]] == [
+        "decode" if max(step.values()) <= 16 else "forward" for step in STEPS
     ]
 
 

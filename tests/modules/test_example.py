@@ -42,16 +42,19 @@ def test_learns_more_than_byte_frequencies(example, device, capsys, monkeypatch)
 def test_fp8_ends_at_the_loss_of_bf16(example, device, capsys):
     if device == "cuda" and not formats.family_of(torch.device("cuda")):
         pytest.skip("this GPU has no FP8 kernels")
-    steps = 60 if device == "cpu" else 150
+    # Any change of rounding sends a run its own way, so the longer ones are averaged over seeds.
+    steps, seeds = (60, range(1)) if device == "cpu" else (150, range(6))
     arguments = ["--steps", steps, "--device", device, "--dtype", "bf16", "--sample", 0]
-    in_fp8 = train(example, *arguments, "--fp8")
+
+    def final_loss(*options):
+        runs = (train(example, *arguments, *options, "--seed", seed) for seed in seeds)
+        return statistics.fmean(loss for losses in runs for loss in losses[-30:])
+
+    in_fp8 = final_loss("--fp8")
     kernel = r"(aotriton \(|ck-v3 \(hopper_)fp8_"
     on_gpu = rf"scaled_mm\nforward +{kernel}.*\nbackward +{kernel}"
     assert re.search(f"fp8 +{'emulated' if device == 'cpu' else on_gpu}", capsys.readouterr().out)
-    in_bf16 = train(example, *arguments)
-    assert statistics.fmean(in_fp8[-30:]) == pytest.approx(
-        statistics.fmean(in_bf16[-30:]), rel=0.02
-    )
+    assert in_fp8 == pytest.approx(final_loss(), rel=0.02)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
