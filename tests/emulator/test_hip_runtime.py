@@ -40,7 +40,7 @@ def test_restated_types_match_the_real_headers():
     toolchain.make("check-abi")
     product = (toolchain.HERE.parents[1] / "common" / "runtime" / "hip_runtime.cpp").read_text()
     checks = (toolchain.HERE / "hip" / "abi_checks.cpp").read_text()
-    bound = re.findall(r'\(\*(\w+)\)[^;]*?required\("(\w+)"\)', product)
+    bound = re.findall(r'\(\*(\w+)\)[^;]*?(?:required|optional)\("(\w+)"\)', product)
     assert sorted(bound) == sorted(re.findall(r"calls_as\(&Driver::(\w+), (\w+)\)", checks))
 
 
