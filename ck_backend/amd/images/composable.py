@@ -107,7 +107,7 @@ def _entry_options(instance: Instance) -> list[str]:
 
 
 def _batches(instances: Sequence[Instance], jobs: int) -> list[list[Instance]]:
-    """Of one pass each and as alike as can be, and enough of them for every job."""
+    """Of one pass each and as alike as can be, enough for every job, and the slowest first."""
     size = min(LARGEST_BATCH, math.ceil(len(instances) / jobs))
     ordered = sorted(instances, key=lambda each: (each.head_dim, each.exact, each.dtype))
     batches = []
@@ -117,7 +117,7 @@ def _batches(instances: Sequence[Instance], jobs: int) -> list[list[Instance]]:
             even = math.ceil(len(rest) / math.ceil(len(rest) / size))
             batches.append(rest[:even])
             rest = rest[even:]
-    return batches
+    return batches[::-1]
 
 
 def entry_of(instance: Instance, code: bytes) -> Entry:
