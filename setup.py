@@ -69,7 +69,6 @@ OPTIONS = {
     "USE_FUSED_ATTN_CK": builds_backend("CK"),
     "NVTE_GPU_ARCHS": gpu_archs(),
     "NVTE_AOTRITON_NATURAL_EXP": switch("NVTE_AOTRITON_NATURAL_EXP", False),
-    "NVTE_AOTRITON_IMAGES": option("NVTE_AOTRITON_IMAGES").lower() or "all",
     "NVTE_CK_INSTANCES": option("NVTE_CK_INSTANCES").lower() or "default",
     "NVTE_CK_COMPILER": option("NVTE_CK_COMPILER"),
     "NVTE_AITER_PATH": option("NVTE_AITER_PATH"),

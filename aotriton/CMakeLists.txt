@@ -6,7 +6,6 @@ target_sources(transformer_engine_rocm PRIVATE
 add_subdirectory(library)
 
 option(NVTE_AOTRITON_NATURAL_EXP "Softmax takes exp in place of exp2, for debugging" OFF)
-set(NVTE_AOTRITON_IMAGES all CACHE STRING "Which Triton images to build: all, or a subset for tests")
 
 if(NOT NVTE_GPU_ARCHS)
   return()
@@ -22,7 +21,7 @@ foreach(architecture IN LISTS NVTE_GPU_ARCHS)
   add_custom_command(
     OUTPUT ${images}/${architecture}/index.txt
     COMMAND ${Python_EXECUTABLE} -m aotriton.compile --arch ${architecture} --output ${images}
-            --subset=${NVTE_AOTRITON_IMAGES} $<$<BOOL:${NVTE_AOTRITON_NATURAL_EXP}>:--natural-exp>
+            $<$<BOOL:${NVTE_AOTRITON_NATURAL_EXP}>:--natural-exp>
     DEPENDS ${image_sources}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     COMMENT "Compiling the ${architecture} images"

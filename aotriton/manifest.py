@@ -187,18 +187,7 @@ def _is_sample(image: Image) -> bool:
     return not image.head_dim_qk or (image.variant, image.dtype, image.head_dim_qk) in kinds
 
 
-def _is_emulated(image: Image) -> bool:
-    """The sample, and what the tests on the emulated Hopper launch."""
-    if image.kernel.startswith("fp8_"):
-        return image.head_dim_qk in (0, 128)
-    return _is_sample(image) or (image.variant.startswith("paged") and image.head_dim_qk == 64)
-
-
-SUBSETS: dict[str, Callable[[Image], bool]] = {
-    "all": lambda _: True,
-    "sample": _is_sample,
-    "emulated": _is_emulated,
-}
+SUBSETS: dict[str, Callable[[Image], bool]] = {"all": lambda _: True, "sample": _is_sample}
 
 
 def images(architecture: str, subset: str = "all") -> list[Image]:
