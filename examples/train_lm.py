@@ -123,7 +123,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--layers", count, 2, "transformer layers")
     add("--width", count, 128, f"hidden size, a multiple of {HEAD_SIZE}")
     add("--dropout", bounded(float, 0, 1), 0.0, "dropout probability")
-    add("--lr", bounded(float, 0), 2e-3, "peak learning rate")
+    add("--lr", bounded(float, 0), 4e-3, "peak learning rate")
     add("--seed", bounded(int, 0, 2**63), 0, "seed of the weights, batches and dropout")
     add("--sample", bounded(int, 0), 200, "bytes to write after training, within --context")
     add("--context-parallel", count, 1, "torchrun's processes that split each sequence")
