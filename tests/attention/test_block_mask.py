@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import statistics
 import time
 import weakref
 
@@ -432,6 +433,20 @@ def test_a_tenth_of_the_pairs_take_a_quarter_of_the_time_on_the_cpu(form):
         torch.autograd.grad(out, tensors, out)
         return time.process_time() - start
 
-    times = [(seconds(mask, **OPTIONS), seconds(**OPTIONS | NO_MASK)) for _ in range(5)]
-    masked, unmasked = map(min, zip(*times, strict=True))
-    assert masked < unmasked / 4
+    # A shared host's speed drifts by half, so each call is set against its neighbour.
+    ratios = [seconds(mask, **OPTIONS) / seconds(**OPTIONS | NO_MASK) for _ in range(15)]
+    assert statistics.median(ratios) < 1 / 4
+
+
+@pytest.mark.parametrize("query", [0, 127, 129])
+@pytest.mark.parametrize("key", [0, 127, 8191, 8192, 8399])
+def test_a_lone_pair_in_a_dense_mask_is_found_on_the_cpu(query, key):
+    q, (k, v) = torch.randn(1, 1, 130, 8), torch.randn(2, 1, 1, 8400, 8)
+    hidden = torch.ones(130, 8400, dtype=torch.bool)
+    hidden[query, key] = False
+    expected = torch.zeros_like(q)
+    expected[:, :, query] = v[:, :, key]
+    with te.record_attention() as calls:
+        out = te.attention(q, k, v, hidden, **OPTIONS)
+    assert calls[0].kernel.startswith("cpu_fwd_")
+    torch.testing.assert_close(out, expected)

@@ -14,6 +14,10 @@ CASES = {
     "keyless_chunks": LONG.but(keys=150, mask_type="causal_bottom_right"),
     "more_heads_than_threads": LONG.but(batch=2, heads=4, queries=140, gradients=("v",)),
     "too_wide_for_one_chunk": LONG.but(head_dim=512, queries=400, keys=150),
+    "keys_hidden_from_some_chunks": LONG.but(mask_type="arbitrary", mask_blocks=(256, 128)),
+    "mask_wider_than_a_strip": LONG.but(
+        queries=140, keys=8500, mask_type="arbitrary", mask_blocks=(128, 256)
+    ),
     "ragged": LONG.but(
         format="thd", mask_type="padding_causal", batch=5, lengths_q=(3, 600, 0, 1, 130), gaps=True
     ),

@@ -197,7 +197,8 @@ class BackwardWorker {
     const bool is_first = chunk.earlier_keys.within(shared).empty();
     const bool is_last = chunk.later_keys.within(shared).empty();
     if (!is_first) relay.wait_for_earlier(chunk, slot, shared.begin);
-    if (!has_shares && !is_first && !is_last) return relay.pass_to_later(chunk, slot, shared.begin);
+    const bool has_totals = !is_first && relay.has_totals(slot, shared.begin);
+    if (!has_shares && !is_last) return relay.pass_to_later(chunk, slot, shared.begin, has_totals);
     if (!has_shares) clear_shares(span);
     const Side& side = chunk.sequence->keys;
     const auto deliver = [&](const Rows& tensor, const Channels<Isa>& channels, Matrix shares,
@@ -207,12 +208,12 @@ class BackwardWorker {
       const int64_t width = channels.padded;
       for (int64_t key = shared.begin; key < shared.end; ++key) {
         float* share = shares.at(key - span.begin);
-        if (!is_first || !is_last) {
+        if (has_totals || !is_last) {
           float* total = relay.totals(slot).at(key, column);
           float* to = is_last ? share : total;
           for (int64_t n = 0; n < width; n += Isa::kLanes) {
             vec<Isa>(to + n) =
-                is_first ? vec<Isa>(share + n) : vec<Isa>(share + n) + vec<Isa>(total + n);
+                has_totals ? vec<Isa>(share + n) + vec<Isa>(total + n) : vec<Isa>(share + n);
           }
         }
         if (is_last) channels.write(share, factor, !side.is_hole(key), rows[key]);
@@ -221,7 +222,7 @@ class BackwardWorker {
     deliver(problem_.d_k, geometry_.qk, d_keys_, 0, problem_.scale);
     deliver(problem_.d_v, geometry_.v, d_values_, geometry_.qk.padded,
             gradients_.dropout.rate.rescale);
-    if (!is_last) relay.pass_to_later(chunk, slot, shared.begin);
+    if (!is_last) relay.pass_to_later(chunk, slot, shared.begin, true);
   }
 
   void finish(const State& state) {

@@ -42,7 +42,9 @@ class Mask {
   }
 
  private:
-  void classify_tile(int64_t number) const;
+  void classify_strip(int64_t first, int64_t count) const;
+  // Writes a tile's pattern, and returns its state.
+  int32_t pack_tile(int64_t number, const uint8_t* corner, int64_t queries, int64_t keys) const;
 
   const Problem& problem_;
   NVTEAttnTiledMask tiled_;

@@ -25,6 +25,7 @@ Relay::Relay(const Problem& problem, const Schedule& schedule, int64_t block_key
       slot_count_(slots_needed(problem, schedule)),
       slots_(arena.take<Slot>(slot_count_)),
       last_writers_(arena.take<int64_t>(slot_count_ * blocks_)),
+      has_totals_(arena.take<bool>(slot_count_ * blocks_)),
       totals_(arena.matrix(slot_count_ * blocks_ * block_keys, words)) {}
 
 void Relay::reset() {
@@ -55,16 +56,13 @@ void Relay::leave(const Chunk& chunk, int64_t slot) {
 }
 
 void Relay::wait_for_earlier(const Chunk& chunk, int64_t slot, int64_t key) const {
-  const Shared writer(last_writer(slot, key));
+  const Shared writer(last_writers_[block(slot, key)]);
   while (writer.load(std::memory_order_acquire) != chunk.task - 1) std::this_thread::yield();
 }
 
-void Relay::pass_to_later(const Chunk& chunk, int64_t slot, int64_t key) {
-  Shared(last_writer(slot, key)).store(chunk.task, std::memory_order_release);
-}
-
-int64_t& Relay::last_writer(int64_t slot, int64_t key) const {
-  return last_writers_[slot * blocks_ + key / block_keys_];
+void Relay::pass_to_later(const Chunk& chunk, int64_t slot, int64_t key, bool has_totals) {
+  has_totals_[block(slot, key)] = has_totals;
+  Shared(last_writers_[block(slot, key)]).store(chunk.task, std::memory_order_release);
 }
 
 }  // namespace te_rocm::cpu

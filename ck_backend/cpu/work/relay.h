@@ -22,7 +22,9 @@ class Relay {
 
   Matrix totals(int64_t slot) const { return totals_.from(slot * blocks_ * block_keys_); }
   void wait_for_earlier(const Chunk& chunk, int64_t slot, int64_t key) const;
-  void pass_to_later(const Chunk& chunk, int64_t slot, int64_t key);
+  // False while a mask has hidden the key's block from every sibling. Its totals are then unset.
+  bool has_totals(int64_t slot, int64_t key) const { return has_totals_[block(slot, key)]; }
+  void pass_to_later(const Chunk& chunk, int64_t slot, int64_t key, bool has_totals);
 
  private:
   struct Slot {
@@ -30,11 +32,12 @@ class Relay {
     int64_t finished;
   };
 
-  int64_t& last_writer(int64_t slot, int64_t key) const;
+  int64_t block(int64_t slot, int64_t key) const { return slot * blocks_ + key / block_keys_; }
 
   const int64_t block_keys_, blocks_, slot_count_;
   Slot* slots_;
   int64_t* last_writers_;
+  bool* has_totals_;
   Matrix totals_;
 };
 
