@@ -188,7 +188,7 @@ def choose_dtype(device: torch.device) -> str:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        native = torch.cpu._is_avx512_bf16_supported()  # PyTorch 2.9 has no public name for it.
     return "bf16" if native else "fp32"
 
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from judge import FUSED
 
 import transformer_engine_rocm.pytorch as te
@@ -24,6 +25,8 @@ def test_a_page_runs_on_fused_kernels(page):
     if "import transformers" in text or "from transformers" in text:
         pytest.importorskip("transformers", minversion="5.4")
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    if torch.__version__ < (2, 10):  # As the page says, it lacks that function.
+        blocks = [block for block in blocks if "activate_flash_attention_impl" not in block]
     assert blocks
     names = {"__name__": "__main__"}
     with te.record_attention() as calls:

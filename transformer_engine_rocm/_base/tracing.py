@@ -41,6 +41,12 @@ def is_traced(*tensors: Tensor) -> bool:
     )
 
 
+@run_at_trace_time
+def is_exporting() -> bool:
+    """PyTorch's own answers True to any code that an older release traces."""
+    return torch.compiler.is_exporting()
+
+
 def is_captured(tensor: Tensor) -> bool:
     """Whether work on the tensor goes into a CUDA graph, and does not run now."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -20,7 +20,7 @@ from .._base.internals import (
     is_known_to_hold,
     run_at_trace_time,
 )
-from .._base.tracing import PLAIN_TYPES
+from .._base.tracing import PLAIN_TYPES, is_exporting
 
 VECTOR = 8  # Elements in the 16 bytes that a thread moves at once
 DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
@@ -108,15 +108,9 @@ def serve(x: Tensor, *others: Tensor | None) -> bool:
     """Whether kernels take x and these further operands: now, or as operators of a graph."""
     if not torch.compiler.is_compiling():
         return serve_eagerly(x, *others)
-    if _is_exporting() or not _can_read(x, others):
+    if is_exporting() or not _can_read(x, others):
         return False
     return not is_known_to_hold(x.numel() < _FEWEST_FOR_OPERATOR)
-
-
-@run_at_trace_time
-def _is_exporting() -> bool:
-    """Older releases answer True to any code that they trace."""
-    return torch.compiler.is_exporting()
 
 
 def serve_eagerly(x: Tensor, *others: Tensor | None) -> bool:

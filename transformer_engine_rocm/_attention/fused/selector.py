@@ -9,6 +9,7 @@ import torch
 
 from ..._base.extension import native
 from ..._base.internals import example_of, holds_by_guard, run_at_trace_time
+from ..._base.tracing import is_exporting
 from ..._base.views import contiguous_strides
 from ..explanation import Order, Verdict, list_refusals
 from ..problem import (
@@ -127,7 +128,7 @@ def with_traced_mask(problem: Problem) -> Problem:
     A graph's backward is made before its forward has run, so neither can choose later.
     """
     is_open = problem.dropout > 0 and not problem.dropout_family and problem.bias_type == "no_bias"
-    if not is_open or torch.compiler.is_exporting():
+    if not is_open or is_exporting():
         return problem
     tied = problem._replace(dropout_family=CK_FAMILY)
     return problem if traced_fused_refusals(tied) else tied._replace(backend="ck-v2")
