@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import re
 import subprocess
@@ -14,44 +15,10 @@ import triton
 from triton.compiler import ASTSource
 
 from aotriton.image import Image
-from aotriton.kernels.backward import bwd_dbias, bwd_dkdv, bwd_dq
-from aotriton.kernels.decode import attn_decode, combine_splits
-from aotriton.kernels.describe import describe_sequences
-from aotriton.kernels.dropout import dropout_mask
-from aotriton.kernels.forward import attn_fwd
-from aotriton.kernels.fp8_backward import fp8_dkdv, fp8_dq, fp8_preprocess
-from aotriton.kernels.fp8_cast import fp8_cast, fp8_descales, fp8_peaks
-from aotriton.kernels.fp8_forward import fp8_fwd
-from aotriton.kernels.mask_passes import classify_mask, list_mask_tiles
-from aotriton.kernels.statistics import bwd_dsink, bwd_preprocess
+from aotriton.kernels import MODULE_OF
 from aotriton.signature import mapped_operands, triton_signature
 from build_tools import cache
 from build_tools.triton_images import compile_kernel, lanes_of, source_key
-
-_KERNELS = {
-    kernel.__name__: kernel
-    for kernel in (
-        attn_fwd,
-        attn_decode,
-        combine_splits,
-        bwd_preprocess,
-        bwd_dkdv,
-        bwd_dq,
-        bwd_dbias,
-        bwd_dsink,
-        describe_sequences,
-        dropout_mask,
-        classify_mask,
-        list_mask_tiles,
-        fp8_fwd,
-        fp8_preprocess,
-        fp8_dkdv,
-        fp8_dq,
-        fp8_peaks,
-        fp8_descales,
-        fp8_cast,
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -84,7 +51,8 @@ def compile_with_triton(image: Image) -> Any:
     if image.is_amd:
         options["waves_per_eu"] = image.tiling.waves_per_simd or 0
         options["matrix_instr_nonkdim"] = image.tiling.matrix_rows or 0
-    source = ASTSource(_KERNELS[image.kernel], **triton_signature(image))
+    kernel = getattr(importlib.import_module(MODULE_OF[image.kernel]), image.kernel)
+    source = ASTSource(kernel, **triton_signature(image))
     return compile_kernel(source, image.architecture, options)
 
 
@@ -126,8 +94,7 @@ def _launch_facts(image: Image, compiled: Any) -> LaunchFacts:
 
 
 def _key(image: Image) -> str:
-    kernel = _KERNELS[image.kernel].__module__
-    return f"{source_key(__name__, kernel, 'aotriton.signature')} {image!r}"
+    return f"{source_key(__name__, MODULE_OF[image.kernel], 'aotriton.signature')} {image!r}"
 
 
 def _decode(image: Image, entry: bytes) -> CompiledImage:

@@ -138,6 +138,11 @@ def helper_images(architecture: str) -> Iterator[Image]:
     for dtype in (*_HALF, "fp32"):
         yield helper("bwd_preprocess", "general", dtype, _EVERYTHING, rows_by_channels)
     for dtype in _HALF:
+        yield helper("find_saturation", "aligned", dtype, _ALIGNED, Tiling(64, 64, 8, 1))
+    for kernel in ("find_saturation", "mend_saturation"):
+        for dtype in (*_HALF, "fp32"):
+            yield helper(kernel, "general", dtype, _EVERYTHING, Tiling(32, 32, 8, 1))
+    for dtype in _HALF:
         combine = helper(
             "combine_splits", "aligned", dtype, _WIDE | Feature.PAGES, Tiling(1, 16, 1, 1)
         )

@@ -197,7 +197,7 @@ def bwd_dq(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
 
 
 @triton.jit
-def _covered(index: tl.tensor, size: tl.tensor, full_size: tl.tensor) -> tl.tensor:
+def covered(index: tl.tensor, size: tl.tensor, full_size: tl.tensor) -> tl.tensor:
     """The end of the range that starts at `index` and that one bias entry serves on an axis."""
     return tl.where(size == 1, full_size, index + 1)
 
@@ -218,11 +218,11 @@ def _add_bias_gradient_of_head(
     key_span = span_of(p, p.keys, batch + 1, IMAGE)
     stream = random_stream(p)
     query_end = tl.minimum(
-        _covered(query_start, p.bias_shape.queries, p.query_extent), query_span.end
+        covered(query_start, p.bias_shape.queries, p.query_extent), query_span.end
     )
     for first_query in tl.range(query_start, query_end, QUERIES, num_stages=1):
         tile = tile_at(p, p.queries, query_span, first_query, QUERIES, IMAGE)
-        key_end = _covered(key_start, p.bias_shape.keys, p.key_extent)
+        key_end = covered(key_start, p.bias_shape.keys, p.key_extent)
         band = between(keys_seen_by(p, tile, key_span, IMAGE), key_start, key_end)
         listed = under_mask(p, band, tile, head, False, IMAGE)
         for step in tl.range(step_count(listed, IMAGE), num_stages=1):
@@ -249,8 +249,8 @@ def bwd_dbias(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     first_batch, first_head = plane // shape.heads, plane % shape.heads
 
     total = tl.zeros((QUERIES, KEYS), tl.float32)
-    for batch in range(first_batch, _covered(first_batch, shape.batch, p.batch)):
-        for head in range(first_head, _covered(first_head, shape.heads, p.heads)):
+    for batch in range(first_batch, covered(first_batch, shape.batch, p.batch)):
+        for head in range(first_head, covered(first_head, shape.heads, p.heads)):
             total = _add_bias_gradient_of_head(
                 total, p, maps, batch, head, query_start, key_start, IMAGE
             )

@@ -15,7 +15,7 @@ from aotriton.kernels.features import (
 from aotriton.kernels.mask import hide_pattern, pattern_of
 from aotriton.kernels.panels import Block, row_products
 from aotriton.kernels.params import Bias, Params, present
-from aotriton.kernels.sequences import Tile
+from aotriton.kernels.sequences import Span, Tile
 from aotriton.kernels.softmax import LOG2_E
 from aotriton.kernels.walk import diagonal_of
 
@@ -45,7 +45,12 @@ def _lowest_finite(DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_bias(
+def hide_by_bias(p: Params, scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(bias <= _lowest_finite(p.bias.data.dtype.element_ty), float("-inf"), scores)
+
+
+@triton.jit
+def load_bias(
     p: Params,
     batch: tl.tensor,
     head: tl.tensor,
@@ -87,6 +92,35 @@ def _alibi_slope(p: Params, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def apply_features(
+    p: Params,
+    products: tl.tensor,
+    bias: tl.tensor,
+    queries: Span,
+    keys: Span,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    IMAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """What `scores_of` gives, with nothing hidden yet."""
+    cap_derivative = tl.full(products.shape, 1.0, tl.float32)
+    scores = tl.where(uses(p.features, PRE_SCALE_BIAS, IMAGE), products + bias, products)
+    if uses(p.features, EARLY_SCALE, IMAGE):
+        scores *= p.early_scale
+    if uses(p.features, SOFTCAP, IMAGE):
+        squashed = _tanh(scores * tl.div_rn(1.0, p.softcap), IMAGE)
+        scores = squashed * p.softcap
+        # The maximum also drops a NaN from a bias in padding, which zero weight would not.
+        cap_derivative = tl.maximum(tl.fma(-squashed, squashed, 1.0), 0.0)
+    scores = tl.where(uses(p.features, POST_SCALE_BIAS, IMAGE), scores + bias, scores)
+    if uses(p.features, ALIBI, IMAGE):
+        distance = tl.abs(query + diagonal_of(p, queries, keys) - key).to(tl.float32)
+        scores = tl.fma(-_alibi_slope(p, queries.batch, head), distance, scores)
+    return scores, cap_derivative
+
+
+@triton.jit
 def scores_of(
     p: Params,
     q: Block,
@@ -108,7 +142,7 @@ def scores_of(
     if IMAGE.takes_masks:
         pattern = pattern_of(p, queries, keys, head, IMAGE)
     # The load goes first: Triton gives what follows the layout of whichever of the two is later.
-    bias = _load_bias(p, batch, head, query, key, IMAGE)
+    bias = load_bias(p, batch, head, query, key, IMAGE)
     # Where there can be a bias, the mask joins it: Triton 3.6 crashes on hiding by both.
     MASKS_BIAS: tl.constexpr = IMAGE.takes_masks and IMAGE.takes_biases
     if MASKS_BIAS:
@@ -116,20 +150,9 @@ def scores_of(
     bias = bias.to(tl.float32)
     products = row_products(k, q, IMAGE) if KEYS_ON_ROWS else row_products(q, k, IMAGE)
 
-    cap_derivative = tl.full(products.shape, 1.0, tl.float32)
-    scores = tl.where(uses(p.features, PRE_SCALE_BIAS, IMAGE), products + bias, products)
-    if uses(p.features, EARLY_SCALE, IMAGE):
-        scores *= p.early_scale
-    if uses(p.features, SOFTCAP, IMAGE):
-        squashed = _tanh(scores * tl.div_rn(1.0, p.softcap), IMAGE)
-        scores = squashed * p.softcap
-        # The maximum also drops a NaN from a bias in padding, which zero weight would not.
-        cap_derivative = tl.maximum(tl.fma(-squashed, squashed, 1.0), 0.0)
-    scores = tl.where(uses(p.features, POST_SCALE_BIAS, IMAGE), scores + bias, scores)
-    if uses(p.features, ALIBI, IMAGE):
-        distance = tl.abs(query + diagonal_of(p, queries.span, keys.span) - key).to(tl.float32)
-        scores = tl.fma(-_alibi_slope(p, batch, head), distance, scores)
+    scores, cap_derivative = apply_features(
+        p, products, bias, queries.span, keys.span, head, query, key, IMAGE
+    )
     if IMAGE.takes_masks and not MASKS_BIAS:
         scores = hide_pattern(p, scores, pattern, queries, keys, KEYS_ON_ROWS)
-    hidden = bias <= _lowest_finite(p.bias.data.dtype.element_ty)
-    return tl.where(hidden, float("-inf"), scores), cap_derivative
+    return hide_by_bias(p, scores, bias), cap_derivative

@@ -27,7 +27,7 @@ def _addresses(p: Params, first_record: tl.tensor, ROWS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _first_record(p: Params, queries: Tile, head: tl.tensor) -> tl.tensor:
+def first_record_of(p: Params, queries: Tile, head: tl.tensor) -> tl.tensor:
     top = head * p.statistics.head_stride + queries.span.batch * p.statistics.batch_stride
     return top + queries.span.origin + queries.start
 
@@ -58,7 +58,7 @@ def load_statistics(
 ) -> RowStatistics:
     # Triton fails to split a record into the layout of RDNA's matrix instructions.
     load: tl.constexpr = _load_fields if IMAGE.is_rdna else _load_records
-    return load(p, _first_record(p, queries, head), queries.rows < queries.span.extent)
+    return load(p, first_record_of(p, queries, head), queries.rows < queries.span.extent)
 
 
 @triton.jit
@@ -75,36 +75,34 @@ def spread(row: RowStatistics, KEY_AXIS: tl.constexpr) -> RowStatistics:
 def _store_statistics(p: Params, queries: Tile, head: tl.tensor, row: RowStatistics) -> None:
     ROWS: tl.constexpr = queries.rows.shape[0]
     even, odd = tl.join(row.lse, row.delta), tl.join(row.residual, row.residual)
-    addresses = _addresses(p, _first_record(p, queries, head), ROWS)
+    addresses = _addresses(p, first_record_of(p, queries, head), ROWS)
     owned = queries.rows < queries.span.extent
     tl.store(addresses, tl.join(even, odd).reshape(ROWS, 4), mask=owned[:, None])
 
 
 @triton.jit
-def _load_or_zero(column: Column, queries: Tile, head: tl.tensor) -> tl.tensor:
+def load_or_zero(column: Column, queries: Tile, head: tl.tensor) -> tl.tensor:
     wanted = queries.is_token & present(column.data)
     return tl.load(column_addresses(column, queries, head), mask=wanted, other=0.0)
 
 
 @triton.jit
 def record_statistics(
-    p: Params, queries: Tile, head: tl.tensor, out_dot_d_out: tl.tensor, IMAGE: tl.constexpr
+    p: Params, queries: Tile, head: tl.tensor, products: tl.tensor, IMAGE: tl.constexpr
 ) -> None:
-    delta = out_dot_d_out - _load_or_zero(p.d_lse, queries, head)
-    lse = _load_or_zero(p.lse, queries, head)
+    """`products` is out . d_out."""
+    delta = products - load_or_zero(p.d_lse, queries, head)
+    lse = load_or_zero(p.lse, queries, head)
     has_weights = queries.is_token & (lse != float("-inf"))
-    residual = in_exponent_units(_load_or_zero(p.lse_residual, queries, head), IMAGE)
+    residual = in_exponent_units(load_or_zero(p.lse_residual, queries, head), IMAGE)
     lse, delta = tl.where(has_weights, lse, float("inf")), tl.where(has_weights, delta, 0.0)
     _store_statistics(p, queries, head, RowStatistics(lse, residual, delta))
 
 
 @triton.jit
-def bwd_preprocess(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
+def out_dot_d_out(p: Params, queries: Tile, head: tl.tensor, IMAGE: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = IMAGE.tiling.own_rows
     WIDTH: tl.constexpr = IMAGE.tiling.streamed_rows
-    head, queries, _, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
-    if is_idle:
-        return
     products = tl.zeros((ROWS, WIDTH), tl.float32)
     for first_channel in range(0, p.out.channels, WIDTH):
         channels = first_channel + tl.arange(0, WIDTH)
@@ -114,7 +112,15 @@ def bwd_preprocess(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
             residual = load_panel(beside(p.out_residual, p.out), queries, head, channels, IMAGE)
             out = with_residual(out, residual)
         products = tl.fma(out, d_out, products)
-    record_statistics(p, queries, head, tl.sum(products, 1), IMAGE)
+    return tl.sum(products, 1)
+
+
+@triton.jit
+def bwd_preprocess(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
+    head, queries, _, is_idle = claim_work(p, p.queries, p.keys, p.heads, True, IMAGE)
+    if is_idle:
+        return
+    record_statistics(p, queries, head, out_dot_d_out(p, queries, head, IMAGE), IMAGE)
 
 
 @triton.jit

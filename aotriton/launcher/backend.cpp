@@ -19,7 +19,7 @@ Plan plan_of(List list) {
   }
 }
 
-class TritonBackend final : public Backend {
+class TritonBackend : public Backend {
  public:
   Needs takes(const Problem& problem) const override {
     constexpr Needs kAlways = kNeedFp8 | kNeedEmptyTensors | kNeedLengths | kNeedWindow |
@@ -51,7 +51,23 @@ class TritonBackend final : public Backend {
   }
 };
 
+class SaturationMender final : public TritonBackend {
+ public:
+  Plan plan(const Call& call) const override {
+    return plan_of([&] { return LaunchList::for_saturation(call.problem); });
+  }
+
+  void launch(const Call& call, void* workspace, void* stream) const override {
+    LaunchList::for_saturation(call.problem).run(workspace, stream);
+  }
+};
+
 }  // namespace
+
+const Backend& saturation_mender() {
+  static const SaturationMender mender;
+  return mender;
+}
 
 const Backend& aotriton_backend() {
   static const TritonBackend backend;

@@ -16,6 +16,8 @@ constexpr int64_t kProgramsPerWave = 512;
 
 constexpr int64_t kFewRows = 16;  // See Feature.MANY_ROWS in image.py.
 
+constexpr int64_t kMostSaturationPrograms = 256;
+
 constexpr int kMapRank = 4;
 
 // Triton passes a tensor map with its sizes and strides, outermost axis first.
@@ -72,6 +74,22 @@ LaunchList LaunchList::for_pass(const Problem& problem, Pass pass) {
   } else {
     list.add_attention(Kernel::kForward);
   }
+  return list;
+}
+
+// The grid and the workspace that kernels/saturation.py expects.
+LaunchList LaunchList::for_saturation(const Problem& problem) {
+  LaunchList list(problem, NVTE_ATTN_BACKWARD);
+  list.add_descriptions();
+  const Image& finder = list.find(Kernel::kFindSaturation, list.possible_holes_);
+  const int64_t units = gpu_runtime()->info(problem.device_index).compute_units;
+  const int64_t planes = problem.batch * problem.heads;
+  const int64_t longest = std::max(pair_extent(problem.queries), pair_extent(problem.keys));
+  const int64_t programs =
+      std::min({units, kMostSaturationPrograms, planes * ceil_div(longest, finder.own_rows)});
+  list.add({&finder, programs, static_cast<int32_t>(ceil_div(programs, planes))});
+  list.add({&list.find(Kernel::kMendSaturation, list.possible_holes_), programs});
+  list.verdict_bytes_ = round_up((1 + programs) * sizeof(int32_t), 16);
   return list;
 }
 
@@ -206,7 +224,7 @@ std::string LaunchList::kernel_names() const {
 }
 
 size_t LaunchList::statistics_bytes() const {
-  return problem_.heads * params_.statistics.head_stride * kStatisticsRecordBytes;
+  return problem_.heads * params_.statistics.head_stride * kStatisticsRecordBytes + verdict_bytes_;
 }
 
 size_t LaunchList::span_table_bytes() const {
@@ -266,10 +284,13 @@ void LaunchList::launch(const Step& step, void* stream) {
   arguments.insert(arguments.end(), 2, &no_scratch);
 
   const int device = problem_.device_index;
-  gpu_runtime()->launch(
-      device,
-      {image.function(device), step.blocks, image.threads, image.shared_bytes, arguments.data()},
-      stream);
+  const bool starts_early =
+      (image.kernel == Kernel::kFindSaturation || image.kernel == Kernel::kMendSaturation) &&
+      gpu_runtime()->info(device).architecture == "sm_90";
+  gpu_runtime()->launch(device,
+                        {image.function(device), step.blocks, image.threads, image.shared_bytes,
+                         arguments.data(), starts_early},
+                        stream);
 }
 
 }  // namespace te_rocm::triton

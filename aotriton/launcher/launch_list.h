@@ -12,6 +12,7 @@ class LaunchList {
  public:
   // These throw a Refusal where an image is missing or a grid would be too large.
   static LaunchList for_pass(const Problem& problem, Pass pass);
+  static LaunchList for_saturation(const Problem& problem);
   static LaunchList for_dropout_mask(const Problem& problem, uint8_t* keep);
   static LaunchList for_cast(const Problem& cast);
 
@@ -47,7 +48,7 @@ class LaunchList {
   const ImageLibrary& library_;
   Params params_;
   uint32_t possible_holes_;  // kHoles if a padding mask could have some
-  size_t mask_bytes_ = 0;
+  size_t mask_bytes_ = 0, verdict_bytes_ = 0;
   int64_t split_records_ = 0, split_channels_ = 0;
   std::vector<Step> steps_;
 };

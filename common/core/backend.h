@@ -51,6 +51,8 @@ class Backend {
 };
 
 const Backend& aotriton_backend();
+// Follows another backend's backward; see aotriton/kernels/saturation.py.
+const Backend& saturation_mender();
 // Null unless its plug-in has been built.
 const Backend* libaotriton_backend();
 const Backend& ck_v2_amd_backend();

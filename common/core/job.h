@@ -17,39 +17,43 @@ inline bool lacks_residuals(const Call& call) {
 }
 
 // A pass. Before a backward that comes without the forward's residuals, it runs the forward again
-// to get them.
+// to get them. After a backward on a GPU, it mends saturated rows.
 class Job {
  public:
   // Throws NoBackendError.
   explicit Job(const Call& call) : call_(call) {
-    if (!lacks_residuals(call)) {
-      selection_ = select(call);
-      return;
+    if (lacks_residuals(call)) {
+      Repeat& repeat = repeat_.emplace(Repeat{call.problem, call.problem, {}, 0});
+      drop_fields_of_other_pass(repeat.forward, NVTE_ATTN_FORWARD);
+      place_results(placeholder());
     }
-    Repeat& repeat = repeat_.emplace(Repeat{call.problem, call.problem, {}, 0});
-    drop_fields_of_other_pass(repeat.forward, NVTE_ATTN_FORWARD);
-    place_results(placeholder());
-    selection_ = select({repeat.backward, NVTE_ATTN_BACKWARD, call.flags});
-    repeat.selection = select_forward();
+    selection_ = select(own_call());
+    if (repeat_) repeat_->selection = select_forward();
+    if (const Backend* mender = mender_after(*selection_.backend, own_call())) {
+      const Plan plan = mender->plan(own_call());
+      if (plan.refusals.empty()) mender_ = mender, mender_bytes_ = plan.workspace_bytes;
+    }
   }
 
   Job(const Job&) = delete;
 
   const Selection& selection() const { return selection_; }
   size_t workspace_bytes() const {
-    const size_t own = selection_.plan.workspace_bytes;
+    const size_t own = std::max(selection_.plan.workspace_bytes, mender_bytes_);
     if (!repeat_) return own;
     return repeat_->result_bytes + std::max(own, repeat_->selection.plan.workspace_bytes);
   }
 
   void launch(void* workspace, void* stream) {
-    if (!repeat_) return selection_.backend->launch(call_, workspace, stream);
-    // A call without queries needs no workspace, and a null pointer would mean an absent tensor.
-    if (repeat_->result_bytes > 0) place_results(workspace);
-    void* const rest = static_cast<std::byte*>(workspace) + repeat_->result_bytes;
-    const Flags& flags = call_.flags;
-    repeat_->selection.backend->launch({repeat_->forward, NVTE_ATTN_FORWARD, flags}, rest, stream);
-    selection_.backend->launch({repeat_->backward, NVTE_ATTN_BACKWARD, flags}, rest, stream);
+    if (repeat_) {
+      // A call without queries needs no workspace, and a null pointer would mean an absent tensor.
+      if (repeat_->result_bytes > 0) place_results(workspace);
+      workspace = static_cast<std::byte*>(workspace) + repeat_->result_bytes;
+      repeat_->selection.backend->launch({repeat_->forward, NVTE_ATTN_FORWARD, call_.flags},
+                                         workspace, stream);
+    }
+    selection_.backend->launch(own_call(), workspace, stream);
+    if (mender_) mender_->launch(own_call(), workspace, stream);
   }
 
  private:
@@ -60,6 +64,10 @@ class Job {
     Selection selection;
     size_t result_bytes;  // at the start of the workspace
   };
+
+  Call own_call() const {
+    return {repeat_ ? repeat_->backward : call_.problem, call_.pass, call_.flags};
+  }
 
   // The backward keeps the caller's out and lse, which may have been merged with those of other
   // keys. Residuals then do no good, but no more harm than the rounding that they are the size of.
@@ -97,6 +105,8 @@ class Job {
   const Call& call_;
   std::optional<Repeat> repeat_;
   Selection selection_;
+  const Backend* mender_ = nullptr;
+  size_t mender_bytes_ = 0;
 };
 
 }  // namespace te_rocm

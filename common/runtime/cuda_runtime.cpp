@@ -22,6 +22,20 @@ constexpr int kTensorMapFloat16 = 6;
 constexpr int kTensorMapFloat32 = 7;
 constexpr int kTensorMapBFloat16 = 9;
 constexpr int kTensorMapL2Promotion128 = 2;
+constexpr int kFirstVersionToCaptureEarlyStarts = 12030;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+constexpr LaunchAttribute kEarlyStart{6, {1}};  // programmatic stream serialization
+
+struct LaunchConfig {
+  unsigned blocks[3], threads[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct Driver {
   SharedLibrary library;
@@ -43,6 +57,9 @@ struct Driver {
   int (*set_function_attribute)(void*, int, int) = library.required("cuFuncSetAttribute");
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
                 void**, void**) = library.required("cuLaunchKernel");
+  int (*version)(int*) = library.optional("cuDriverGetVersion");
+  int (*launch_with)(const LaunchConfig*, void*, void**,
+                     void**) = library.optional("cuLaunchKernelEx");
   int (*encode_tensor_map)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*,
                            const uint32_t*, const uint32_t*, int, int, int,
                            int) = library.optional("cuTensorMapEncodeTiled");
@@ -60,6 +77,7 @@ class CudaRuntime final : public GpuRuntime {
  public:
   explicit CudaRuntime(const SharedLibrary& library) : driver_{library} {
     driver_.check(driver_.init(0), "start");
+    if (driver_.version) driver_.check(driver_.version(&version_), "tell its version");
     int count = 0;
     driver_.check(driver_.device_count(&count), "count its devices");
     if (count == 0) throw std::runtime_error("CUDA found no device");
@@ -123,6 +141,16 @@ class CudaRuntime final : public GpuRuntime {
 
   void launch(int device, const GpuLaunch& launch, void* stream) const override {
     const OnDevice scope(*this, device);
+    if (launch.starts_early && version_ >= kFirstVersionToCaptureEarlyStarts) {
+      const LaunchConfig config{{unsigned(launch.blocks), 1, 1},
+                                {unsigned(launch.threads), 1, 1},
+                                unsigned(launch.shared_bytes),
+                                stream,
+                                &kEarlyStart,
+                                1};
+      return driver_.check(driver_.launch_with(&config, launch.function, launch.arguments, nullptr),
+                           "launch a kernel");
+    }
     driver_.check(driver_.launch(launch.function, launch.blocks, 1, 1, launch.threads, 1, 1,
                                  launch.shared_bytes, stream, launch.arguments, nullptr),
                   "launch a kernel");
@@ -188,6 +216,7 @@ class CudaRuntime final : public GpuRuntime {
   }
 
   Driver driver_;
+  int version_ = 0;
   mutable std::vector<Device> devices_;
 };
 

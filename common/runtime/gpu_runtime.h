@@ -24,6 +24,8 @@ struct GpuLaunch {
   int threads;
   int shared_bytes;
   void** arguments;
+  // On Hopper it may then start before the kernel before it has ended, and waits for that itself.
+  bool starts_early = false;
 };
 
 // A launch whose arguments are already laid out as the kernel reads them.

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, Target, assert_ran, assert_result, check, formula, make_inputs, run
-from judge.takes import hardware
+from judge import Case, Target, assert_ran, assert_result, check, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_bwd, fused_attn_fwd
@@ -46,35 +45,7 @@ def test_a_random_draw_that_was_over_the_bound(fused_target):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sharp_rows(fused_target, dtype):
     for seed in SEEDS:
-        inputs = make_inputs(SHARP.but(dtype=dtype, seed=seed), fused_target.device)
-        true = formula.evaluate(inputs, torch.float64)
-        if true["dq"].abs().max() > 1e-4 or hardware(fused_target.device) == "cpu":
-            check(inputs.case, fused_target, inputs)
-            continue
-        # Every row is saturated: the limit on GPUs that docs/architecture.md states.
-        with fused_target.skipping_refusals(), te.record_attention() as calls:
-            results = run(inputs, fused_target.backend)
-        assert_ran(calls, fused_target.backend)
-        assert (results["dq"] - true["dq"]).abs().max() < 1e-4
-        assert_result(inputs, {name: results[name] for name in ("out", "dv")})
-
-
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=str)
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"dropout": 0.3, "bias_type": "post_scale_bias"},
-        {"softmax_type": "learnable", "lse": True, "format": "thd", "mask_type": "padding"},
-        {"softcap": 60.0, "gradients": ("k",)},
-    ],
-    ids=["plain", "bias", "sinks", "softcap"],
-)
-def test_the_cpu_keeps_to_the_rule_when_every_row_is_saturated(changes, dtype):
-    cases = [SHARP.but(seed=seed) for seed in range(12)]
-    cases += [Case(queries=150, first_key_lead=lead) for lead in (12, 18, 24)]
-    for case in cases:
-        check(case.but(dtype=dtype, **changes), Target(None, "cpu"))
+        check(SHARP.but(dtype=dtype, seed=seed), fused_target)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

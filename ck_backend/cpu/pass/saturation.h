@@ -53,8 +53,9 @@ class DominantKeyWorker {
     for (int64_t query = block.rows.begin; query < block.rows.end; ++query) {
       const int64_t lane = query - block.first;
       const float sink = queries_.sink_weight(sink_logit(problem_, block.head), lane);
-      // Under context parallelism, a call has only some of a row's keys.
-      const bool is_whole_row = 1 - weight_[lane] - others_weight_[lane] - sink < 0x1p-17f;
+      // Under context parallelism, a call has only some of a row's keys. A weight that this misses
+      // is below the formula's own rounding.
+      const bool is_whole_row = 1 - weight_[lane] - others_weight_[lane] - sink < 0x1p-21f;
       rows.scalar(query) =
           is_whole_row ? queries_.d_lse[lane] - others_d_score_[lane] + sink * queries_.delta[lane]
                        : NAN;

@@ -76,6 +76,7 @@ std::vector<std::byte> lay_out(const Kernel& kernel, void** values) {
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int* count) { return answer(count, 1); }
 CUresult cuCtxGetDevice(CUdevice* device) { return answer(device, 0); }
 
@@ -194,6 +195,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
          machine.memory,
          machine.schedule});
   });
+}
+
+// Launches still run one after another.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void** extra) {
+  const bool only_starts_early =
+      config->numAttrs == 1 &&
+      config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+      config->attrs->value.programmaticStreamSerializationAllowed == 1;
+  if (!only_starts_early) return CUDA_ERROR_NOT_SUPPORTED;
+  return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
+                        config->blockDimX, config->blockDimY, config->blockDimZ,
+                        config->sharedMemBytes, config->hStream, arguments, extra);
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,

@@ -43,7 +43,7 @@ const Opcode* find_opcode(std::string_view name) {
     OpcodeTable built;
     for (const auto add :
          {add_atomics, add_barriers, add_comparisons, add_control, add_conversions, add_copies,
-          add_cross_lane, add_floats, add_integers, add_memory, add_wgmma})
+          add_cross_lane, add_floats, add_integers, add_memory, add_mma, add_wgmma})
       add(built);
     return built;
   }();

@@ -44,6 +44,7 @@ void add_cross_lane(OpcodeTable& table);
 void add_floats(OpcodeTable& table);
 void add_integers(OpcodeTable& table);
 void add_memory(OpcodeTable& table);
+void add_mma(OpcodeTable& table);
 void add_wgmma(OpcodeTable& table);
 
 }  // namespace emulator::hopper

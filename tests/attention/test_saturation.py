@@ -1,0 +1,88 @@
+"""Calls in which one key has nearly all the weight of every row, so that true gradients vanish."""
+
+import pytest
+import torch
+from judge import Case, Target, check, formula, make_inputs, run
+
+from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_bwd, fused_attn_fwd
+
+# The other keys have about a hundred-thousandth, and a few rows have most of the gradient.
+LED = Case(batch=1, heads=2, queries=70, head_dim=48, first_key_lead=24, sharpness=2)
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+KINDS = {
+    "plain": {},
+    "grouped": {"heads": 4, "kv_heads": 2, "mask_type": "causal", "head_dim": 128},
+    "dropout": {"dropout": 0.3, "bias_type": "post_scale_bias", "head_dim": 64, "queries": 72},
+    "broadcast bias": {"bias_type": "pre_scale_bias", "bias_shape": "111k", "batch": 2},
+    "sinks": {"softmax_type": "learnable", "format": "thd", "mask_type": "padding", "batch": 3},
+    "log-sum-exp": {"lse": True},
+    "softcap": {"softcap": 90.0, "gradients": ("k",)},
+    "holes": {"mask_type": "padding", "padding": "holes", "bias_type": "alibi", "batch": 2},
+    "unaligned": {"head_dim": 20, "head_dim_v": 37},
+}
+
+
+def assert_mended(inputs, target):
+    """Plain PyTorch's error is mostly as large as these gradients, and so is the rule's bound."""
+    check(inputs.case, target, inputs)
+    if inputs.case.dropout:
+        return
+    true, results = formula.evaluate(inputs, torch.float64), run(inputs, target.backend)
+    least = torch.finfo(inputs.case.dtype).smallest_normal / 16
+    for name in {"dq", "dk", "dbias"} & set(results):
+        assert (results[name] - true[name]).abs().max() < 0.02 * true[name].abs().max() + least
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gradients_keep_their_digits(fused_target, kind, dtype):
+    for seed in range(8):
+        case = LED.but(dtype=dtype, seed=seed, **KINDS[kind])
+        assert_mended(make_inputs(case, fused_target.device), fused_target)
+
+
+@pytest.mark.parametrize(("number", "kind"), list(enumerate(KINDS)))
+def test_on_every_gpu(gpu_target, number, kind):
+    case = LED.but(dtype=DTYPES[number % 2], **KINDS[kind])
+    assert_mended(make_inputs(case, gpu_target.device), gpu_target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("head_dim", [48, 64])
+def test_in_every_dtype(triton_target, dtype, head_dim):
+    assert_mended(
+        make_inputs(LED.but(dtype=dtype, head_dim=head_dim), triton_target.device), triton_target
+    )
+
+
+@pytest.mark.parametrize("backend", ["ck-v2", "ck-v3"])
+def test_after_amds_kernels(emulated_gpu, backend):
+    case = LED.but(head_dim=128, queries=256, mask_type="causal", heads=1)
+    assert_mended(make_inputs(case, "cpu"), Target(backend, "cpu"))
+
+
+@pytest.mark.parametrize("as_block_mask", [False, True])
+def test_under_a_mask(gpu_target, as_block_mask):
+    """Where the first key is hidden, another takes the weight."""
+    case = Case(batch=1, heads=1, queries=5, keys=300, mask_type="arbitrary", sharpness=100)
+    case = case.but(mask_blocks=(128, 128), as_block_mask=as_block_mask)
+    for seed in range(4):
+        check(case.but(seed=seed), gpu_target)
+
+
+@pytest.mark.gpu
+def test_with_more_tiles_than_the_gpu_has_multiprocessors():
+    case = LED.but(batch=3, heads=8, kv_heads=2, queries=1100, first_key_lead=28, head_dim=64)
+    assert_mended(make_inputs(case, "cuda"), Target(None, "cuda"))
+
+
+def test_a_faint_key_of_another_block_still_counts(device):
+    """As under context parallelism: the statistics are of three keys, and the call has two."""
+    q, d_out = torch.ones(2, 1, 1, 1, 16, device=device)
+    k, v = torch.cat([3 * q, -3 * q, 0 * q]), torch.cat([q, q, 5 * q])
+    options = {"qkv_layout": "sbhd_sbhd_sbhd", "attn_mask_type": "no_mask"}
+    out, aux = fused_attn_fwd(True, 1, 3, None, None, q, k, v, q.dtype, None, **options)
+    first = (1, 2, None, None, q, k[:2], v[:2])
+    _, d_k, *_ = fused_attn_bwd(*first, out, d_out, q.dtype, None, aux, None, **options)
+    faint = torch.sigmoid(torch.tensor(-12.0))
+    torch.testing.assert_close(d_k[0], torch.full_like(d_k[0], -16 * faint), rtol=0.1, atol=0)
