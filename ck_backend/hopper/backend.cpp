@@ -100,6 +100,11 @@ const Image* image_for(const Call& call) {
   if (call.pass == NVTE_ATTN_FORWARD && features == kPlain && suits_tall_tiles(p)) {
     if (const Image* tall = find("forward_tall")) return tall;
   }
+  if (call.pass == NVTE_ATTN_FORWARD) {
+    const Image* pair = find(kPairKernel);
+    if (pair && pair->head_dim_qk == find("forward")->head_dim_qk && suits_pairs(p, *pair))
+      return pair;
+  }
   return find(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward");
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/mask_tiles.h"
 #include "mask/launch.h"
 #include "runtime/gpu_runtime.h"
 
@@ -55,6 +56,21 @@ int parts_of_sweeps(const Problem& p, const Image& image) {
   return best;
 }
 
+// Neighbours in the schedule must stream the same keys: as two heads of a group, or as two tiles
+// that see all keys.
+bool suits_pairs(const Problem& p, const Image& image) {
+  constexpr int64_t kLeastKeys = 1024;
+  const int64_t tiles = tile_capacity(whole_batch(p), p.queries, image.own_rows());
+  const int64_t units = gpu_runtime()->info(p.device_index).compute_units;
+  if (units % 2 || tiles * p.heads < units || keys_in_view(p) < kLeastKeys) return false;
+  if (p.queries.padding_mask || p.keys.padding_mask) return false;  // A pair clears no holes.
+  if (p.heads / p.kv_heads % 2 == 0)
+    return !has_mask_of_pairs(p) || mask_tiles_of(p).tiles.stride[1] == 0;
+  const bool sees_all = p.window_left < 0 && p.window_right < 0 && !has_mask_of_pairs(p) &&
+                        !p.queries.cu_seqlens && !p.keys.cu_seqlens;
+  return sees_all && ceil_div(p.queries.rows, image.own_rows()) % 2 == 0;
+}
+
 Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Round& round,
                void* workspace)
     : problem_(problem),
@@ -75,6 +91,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
     params_.key_shares =
         workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));
   }
+  if (image.kernel == kPairKernel && params_.heads_per_kv % 2) params_.schedule.heads_per_wave = 1;
   blocks_ = persistent_blocks(problem, params_.schedule);
   if (tile_count(params_.schedule) > blocks_ || is_ordered()) reserve_counters();
   if (has_mask()) reserve_lists(problem, image, blocks_, params_, workspace_);

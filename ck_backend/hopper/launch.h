@@ -5,9 +5,12 @@
 
 namespace te_rocm::hopper {
 
-inline constexpr std::string_view kPartKernel = "backward_part";
+inline constexpr std::string_view kPairKernel = "forward_pair", kPartKernel = "backward_part";
 
-// Into how many parts that kernel's image should cut each sweep over the queries.
+// Whether the first one's image can run the call, and gains by it.
+bool suits_pairs(const Problem& problem, const Image& image);
+
+// Into how many parts the second one's image should cut each sweep over the queries.
 int parts_of_sweeps(const Problem& problem, const Image& image);
 
 class Launch {

@@ -149,10 +149,10 @@ int64_t persistent_blocks(const Problem& problem, const Schedule& schedule) {
 
 void Launcher::start(const Image& image, const char* symbol, int64_t blocks, int threads,
                      void* argument, int shared_bytes) const {
-  gpu_runtime()->launch(
-      device,
-      {image.function(device, symbol, shared_bytes), blocks, threads, shared_bytes, &argument},
-      stream);
+  gpu_runtime()->launch(device,
+                        {image.function(device, symbol, shared_bytes), blocks, threads,
+                         shared_bytes, &argument, true},
+                        stream);
 }
 
 void Launcher::prepare(Params& params, bool with_query_tiles) const {

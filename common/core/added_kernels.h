@@ -21,6 +21,9 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_backward_mask_alibi_",
     "hopper_backward_bias_dropout_",
     "hopper_backward_mask_bias_dropout_",
+    "hopper_forward_pair_",
+    "hopper_forward_mask_alibi_dropout_",
+    "hopper_backward_mask_alibi_dropout_",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

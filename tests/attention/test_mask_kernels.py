@@ -25,6 +25,10 @@ CASES = {
     "key-major": MASKED.but(transposed_pairs=True, heads=1, queries=260, head_dim=192),
     "with dropout": MASKED.but(dropout=0.1, heads=1, queries=260),
     "with softcap": MASKED.but(softcap=5.0, heads=1, queries=260, head_dim=128),
+    "with ALiBi and dropout": MASKED.but(bias_type="alibi", dropout=0.2, heads=2),
+    "with both, at 128": MASKED.but(
+        bias_type="alibi", dropout=0.2, heads=2, head_dim=128, dtype=torch.float16
+    ),
     "with ALiBi": MASKED.but(bias_type="alibi", queries=140, keys=260, head_dim=128, lse=True),
     "with a bias": MASKED.but(bias_type="post_scale_bias", heads=1, queries=264, head_dim=128),
 }

@@ -23,6 +23,7 @@ HOPPER_HEADS = {
     ("alibi", "dropout"): 128,
     ("bias", "dropout"): 128,
     ("alibi", "mask"): 128,
+    ("alibi", "dropout", "mask"): 128,
 }
 
 

@@ -42,6 +42,7 @@ __device__ float partial_product(const Fp8Params& p, const Work& work, int row) 
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
     preprocess(const __grid_constant__ Fp8Params p) {
+  await_earlier_kernels();
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kRecordedQueries);

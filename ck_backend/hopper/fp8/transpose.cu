@@ -39,6 +39,7 @@ __device__ uint32_t gather(uint32_t a, uint32_t b, uint32_t c, uint32_t d, int i
 // What is no token or no channel becomes zero.
 extern "C" __global__ void __launch_bounds__(kTranspositionThreads)
     transpose(const __grid_constant__ Transposition t) {
+  await_earlier_kernels();
   const int head = blockIdx.x / t.slots.per_head;
   const auto [entry, start] = place_of(t, blockIdx.x % t.slots.per_head);
   const Span span = span_of(t.side, entry, t.batch);

@@ -51,6 +51,11 @@ __device__ inline void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// A kernel starts while the one before it ends, and must call this before it touches global memory.
+__device__ inline void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+}
+
 __device__ inline int load_acquiring(const int32_t* counter) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

@@ -54,8 +54,8 @@ struct Shared {
 
   __device__ void init(const Params&) {
     q_signals.init(kConsumerWarps);
-    k_signals.init(kConsumerWarps);
-    v_signals.init(kConsumerWarps);
+    k_signals.init(kConsumerWarps * (1 + kIsPaired));
+    v_signals.init(kConsumerWarps * (1 + kIsPaired));
     work.init();
     if (kHasMask) landed.init(1);
   }
@@ -81,6 +81,19 @@ __device__ void load_from_pages(const Params& p, Shared& shared, const Work& wor
   load(shared.v(), p.v);
 }
 
+// Each block asks for half of a tile, and awaits all of it.
+template <typename PairedShared>
+__device__ void load_for_pair(const Params& p, PairedShared& shared, const Work& work, int start,
+                              uint32_t step) {
+  const auto load = [&](auto channel, const RaggedMap& from) {
+    channel.fill(step, sizeof(channel[step]), [&](auto& rows, Barrier& filled) {
+      rows.load_half(from, work.tile.keys, work.batch, work.head / p.heads_per_kv, start, filled);
+    });
+  };
+  load(shared.k(), p.k);
+  load(shared.v(), p.v);
+}
+
 // Hiding a score also stops a NaN, so only the values need their holes cleared.
 __device__ void load_tiles(const Params& p, Shared& shared) {
   Scrubber scrubber(shared.landed);
@@ -100,6 +113,10 @@ __device__ void load_tiles(const Params& p, Shared& shared) {
         load_from_pages(p, shared, work, at.start, step);
         continue;
       }
+      if constexpr (kIsPaired) {
+        load_for_pair(p, shared, work, at.start, step);
+        continue;
+      }
       constexpr int kKeyBytes = sizeof(KeyTile) + kHasBias * sizeof(StreamedBias);
       shared.k().fill(step, kKeyBytes, [&](KeyTile& k, Barrier& filled) {
         k.load(p.k, work.tile.keys, work.batch, kv_head, at.start, filled);
@@ -114,6 +131,16 @@ __device__ void load_tiles(const Params& p, Shared& shared) {
         v.load(p.v, work.tile.keys, work.batch, kv_head, at.start, filled);
       });
     }
+  }
+}
+
+// A pair's buffers are free once both blocks have read theirs.
+template <typename Buffer, int kStages>
+__device__ void release(const Channel<Buffer, kStages>& channel, uint32_t load) {
+  if constexpr (kIsPaired) {
+    arrive_in_both(channel.signals.emptied[load % kStages]);
+  } else {
+    channel.release(load);
   }
 }
 
@@ -176,7 +203,7 @@ class Consumer {
 
   __device__ void finish_sum(uint32_t step) {
     finish<0>(out_, weights_);
-    shared_.v().release(step);
+    release(shared_.v(), step);
   }
 
   template <bool kWithSum>
@@ -198,7 +225,7 @@ class Consumer {
     finish<kWithSum>(scores_);
     if constexpr (kHasBias)
       shared_.bias_tiles[step_ % kStreamedStages].add_to<false>(scores_, p_.bias, consumer_);
-    shared_.k().release(step_);
+    release(shared_.k(), step_);
     if constexpr (!kHoldsQueries) shared_.q().release_if(keys_.is_last(), tile_);
 
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
@@ -261,10 +288,16 @@ class Consumer {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attention(const __grid_constant__ Params p) {
+#ifdef IN_PAIRS
+    __cluster_dims__(2)
+#endif
+        attention(const __grid_constant__ Params p) {
   play_roles<Shared>(
       p, [&](Shared& shared) { load_tiles(p, shared); },
-      [&](Shared& shared, int consumer) { Consumer(p, shared, consumer).run(); });
+      [&](Shared& shared, int consumer) {
+        Consumer(p, shared, consumer).run();
+        if constexpr (kIsPaired) sync_pair();  // The other block still arrives at our barriers.
+      });
 }
 
 }  // namespace te_rocm::hopper

@@ -15,6 +15,12 @@ inline constexpr int kStreamedRows = IMAGE_STREAMED_ROWS;
 inline constexpr int kOwnStages = IMAGE_OWN_STAGES;
 inline constexpr int kStreamedStages = IMAGE_STREAMED_STAGES;
 
+#ifdef IN_PAIRS
+inline constexpr bool kIsPaired = true;
+#else
+inline constexpr bool kIsPaired = false;
+#endif
+
 static_assert(!kHasMask || (kOwnRows == kMaskTile && kMaskTile % kStreamedRows == 0));
 
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;

@@ -1,5 +1,6 @@
 // Runs before a round: clears what it adds to, and checks and lists the tiles of sequences with
 // their own lengths.
+#include "isa/sync.cuh"
 #include "parts/checks.cuh"
 #include "parts/pages.cuh"
 #include "parts/schedule.cuh"
@@ -49,6 +50,7 @@ __device__ void list_tiles(const Params& p, const Schedule& schedule) {
 // Block 0 serves the main kernel, and block 1, in the backward, the passes over the queries.
 extern "C" __global__ void __launch_bounds__(kPrepareThreads)
     prepare(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   const Schedule& schedule = blockIdx.x == kQueryPassBlock ? p.query_tiles : p.schedule;
   if (schedule.list) {
     for (int n = threadIdx.x; n < p.round.count; n += kPrepareThreads)
@@ -65,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 
 extern "C" __global__ void __launch_bounds__(kWarpgroupThreads)
     check_page_table(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   check_pages(p, p.round.first + blockIdx.x);
 }
 

@@ -74,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128     
                                                             : kStreamedRows > 64 ? 3
                                                                                  : 4)
     preprocess(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   if (const int64_t n = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; n < p.counters)
     p.claimed_tiles[n] = 0;
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
@@ -90,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128     
 // A block takes one head.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     write_sink_gradient(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   float sum = 0;
   for (int slot = threadIdx.x; slot < p.slots; slot += kBlockThreads)
     sum += p.d_sink_shares[blockIdx.x * p.slots + slot];
@@ -100,6 +102,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 // Writes the tiles of dQ that the sweep has left. Several blocks take over from each of its own.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     postprocess(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   const int warp = threadIdx.x / 32;
   int index = blockIdx.x;
   if (const auto& [order, added, done, blocks] = p.finishing; done)
@@ -114,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 // Adds up the parts of a cut sweep. A block takes one key tile.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     join_key_shares(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   const int parts = p.schedule.parts, consumer = threadIdx.x / kWarpgroupThreads;
   const Work work = work_at(p, p.schedule, blockIdx.x * parts, kStreamedRows);
   if (work.is_last) return;
@@ -136,6 +140,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     clear_bias_sums(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   if (p.round.first == 0)
     BiasGradientSums(p.bias.gradient_sums, blockIdx.x, threadIdx.x / 32).clear();
   if (threadIdx.x == 0 && p.bias.turns) p.bias.turns[blockIdx.x] = 0;
@@ -145,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 // by the 16 keys of one warp.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     write_bias_gradient(const __grid_constant__ Params p) {
+  await_earlier_kernels();
   const Bias& bias = p.bias;
   const NVTEAttnPairs& to = bias.gradient;
   const int plane = blockIdx.x / bias.query_tiles / bias.key_tiles;

@@ -1,6 +1,7 @@
 // A block's roles: one thread schedules, one warp loads, and warpgroups compute.
 #pragma once
 
+#include "isa/pair.cuh"
 #include "isa/sync.cuh"
 #include "kernels/image.cuh"
 #include "mask/cursor.cuh"
@@ -15,6 +16,9 @@ class WorkQueue {
   __device__ void init() {
     described_.init(1);
     wanted_.init(1);
+    if constexpr (kIsPaired) {
+      for (Claim& claim : claims_) claim.told.init(1);
+    }
   }
 
   // Calls attend(tile) after it has handed each one out.
@@ -28,8 +32,12 @@ class WorkQueue {
       described_.arrive();
       if (work.is_last) return;
       attend(tile);
-      wanted_.wait(tile);
-      index = unclaimed + (p.claimed_tiles ? atomicAdd(p.claimed_tiles, 1) : 0);
+      if constexpr (kIsPaired) {
+        index = unclaimed + claim_for_pair(p, tile);
+      } else {
+        wanted_.wait(tile);
+        index = unclaimed + (p.claimed_tiles ? atomicAdd(p.claimed_tiles, 1) : 0);
+      }
     }
   }
 
@@ -53,7 +61,27 @@ class WorkQueue {
   // Consumers may still be writing out a tile while the fourth after it is described.
   static constexpr int kSlots = 8;
 
+  struct Claim {
+    Barrier told;
+    int first;
+  };
+
+  // The first block claims two tiles.
+  __device__ int claim_for_pair(const Params& p, uint32_t tile) {
+    Claim& claim = claims_[tile % kSlots];
+    if (rank_in_pair() == 1) {
+      claim.told.arrive_expecting(sizeof(claim.first));
+      claim.told.wait(tile / kSlots);
+      return claim.first + 1;
+    }
+    wanted_.wait(tile);
+    const int first = p.claimed_tiles ? atomicAdd(p.claimed_tiles, 2) : 0;
+    send_to_second(claim.first, first, claim.told);
+    return first;
+  }
+
   Work slots_[kSlots];
+  Claim claims_[kIsPaired * kSlots];
   Barrier described_, wanted_;
 };
 
@@ -66,7 +94,8 @@ __device__ void divide_warps(const KernelParams& p, Produce produce, Compute com
     shared.init(p);
     publish_to_async_units();
   }
-  __syncthreads();
+  kIsPaired ? sync_pair() : __syncthreads();
+  await_earlier_kernels();
   const int warp = warp_index();
   const int warpgroup = warp / (kWarpgroupThreads / 32);
   if (warpgroup == 0) {

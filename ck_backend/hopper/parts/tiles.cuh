@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "isa/pair.cuh"
 #include "isa/sync.cuh"
 #include "isa/wgmma.cuh"
 
@@ -96,6 +97,20 @@ struct alignas(1024) SharedTile {
     for (int panel = 0; panel < kPanels; ++panel) {
       copy_box(panels[panel] + first_row * kRowBytes, from.map,
                {panel * kPanelChannels, row, head, end, RaggedMap::kRows}, done);
+    }
+  }
+
+  // Every other panel, for both blocks of a pair.
+  __device__ void load_half(const RaggedMap& from, const Span& span, int batch, int head, int start,
+                            Barrier& done) {
+    static_assert(kPanels % 2 == 0);
+    const int row = RaggedMap::kRows - span.length + start;
+    const int end = batch * from.batch_vectors + (span.origin + span.length) * from.row_vectors;
+#pragma unroll
+    for (int even = 0; even < kPanels; even += 2) {
+      const int panel = even + rank_in_pair();
+      copy_box_to_both(panels[panel], from.map,
+                       {panel * kPanelChannels, row, head, end, RaggedMap::kRows}, done);
     }
   }
 
