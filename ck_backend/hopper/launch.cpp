@@ -87,14 +87,17 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
       schedule_of(problem, round, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
   if (image.kernel == kPartKernel) {
     params_.schedule.parts = parts_of_sweeps(problem, image);
-    params_.schedule.heads_per_wave = 1;  // A head's key tiles then meet each query tile in L2.
+    take_heads_singly(params_.schedule);  // A head's key tiles then meet each query tile in L2.
     params_.key_shares =
         workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));
+  } else if (image.kernel == kPairKernel && params_.heads_per_kv % 2) {
+    take_heads_singly(params_.schedule);
+  } else if (is_backward_ && !is_ordered()) {
+    taper(problem, params_, workspace_);
   }
-  if (image.kernel == kPairKernel && params_.heads_per_kv % 2) params_.schedule.heads_per_wave = 1;
   blocks_ = persistent_blocks(problem, params_.schedule);
   if (tile_count(params_.schedule) > blocks_ || is_ordered()) reserve_counters();
-  if (has_mask()) reserve_lists(problem, image, blocks_, params_, workspace_);
+  if (has_mask()) reserve_lists(problem, image, params_, workspace_);
   if (!is_backward_) return;
 
   params_.query_tiles =
@@ -102,6 +105,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   Schedule& order = params_.finishing.order = params_.query_tiles;
   if (const Schedule& keys = params_.schedule; params_.finishing.added) {
     order.heads_per_wave = keys.heads_per_wave * params_.heads_per_kv;
+    order.heads_of_last_wave = keys.heads_of_last_wave * params_.heads_per_kv;
     order.batch_first = keys.batch_first || (has_mask() && !keys.list);
   }
   params_.slots = params_.query_tiles.capacity;
@@ -116,7 +120,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
 void Launch::reserve_counters() {
   const Schedule& keys = params_.schedule;
   const int64_t groups = keys.heads * (keys.list ? 1 : params_.round.count);
-  const bool has_finishers = is_backward_ && !is_ordered() && groups > keys.heads_per_wave;
+  const bool has_finishers = is_backward_ && !is_ordered() && groups > keys.heads_of_last_wave;
   params_.counters = kMostSweeps + has_finishers * groups;
   params_.claimed_tiles = workspace_.reserve<int32_t>(params_.counters);
   if (!has_finishers) return;

@@ -16,11 +16,19 @@ constexpr int64_t kWaveBytes = 16 << 20;  // of streamed keys
 // Tiles that wait for each other must start further apart.
 constexpr int64_t kOrderedWaveFactor = 4;
 
+// The last wave gives each multiprocessor this share of the longest tile's work.
+constexpr float kLead = 0.75f;
+constexpr int32_t kLongestRun = 8;
+
 // In powers of two. Weights then stay far below fp16's maximum.
 constexpr float kPeakSlack = 5;
 constexpr int64_t kFewRows = 4096;  // of all heads
 
 }  // namespace
+
+bool has_window(const Problem& problem) {
+  return window_reach(problem.window_left) < pair_extent(problem.keys) / 2;
+}
 
 Side side_of(const Sequences& side) {
   return {side.cu_seqlens, packed_starts(side), static_cast<int32_t>(side.rows),
@@ -76,7 +84,7 @@ Params params_of(const Problem& problem, const Round& round) {
   params.head_dim_v = problem.head_dim_v;
   params.window_left = window_reach(problem.window_left);
   params.window_right = window_reach(problem.window_right);
-  params.has_window = params.window_left < pair_extent(problem.keys) / 2;
+  params.head_by_head = has_window(problem);
   params.bottom_right = problem.bottom_right;
   params.scale = problem.scale;
   // A bias can be so large that the log-sum-exp's residual could not hold a product's rounding.
@@ -125,7 +133,7 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
   schedule.capacity = tile_capacity(round, side, tile_rows);
   if (problem.queries.cu_seqlens || problem.keys.cu_seqlens) {
     schedule.list = workspace.reserve<Tile>(schedule.capacity);
-    schedule.list_size = workspace.reserve<int32_t>(1);
+    schedule.counts = workspace.reserve<TileCounts>(1);
   }
   const bool spans_batch = schedule.list || features_of(problem) & kMask;
   if (spans_batch) wave = kListedWaveFactor * wave_of_keys(problem);
@@ -134,12 +142,37 @@ Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, i
   schedule.heads_per_wave =
       round_up(ceil_div(wave, spans_batch ? schedule.capacity : schedule.tiles),
                of_keys ? 1 : problem.heads / problem.kv_heads);
+  schedule.heads_of_last_wave = schedule.heads_per_wave;
+  schedule.run = 1;
+  schedule.lead = kLead * gpu_runtime()->info(problem.device_index).compute_units;
   // A bias is larger than K and V, so sharing it in L2 counts for more.
   schedule.batch_first = !schedule.list && has_dense_bias(problem) && problem.bias.shape[0] == 1;
   schedule.tile_rows = tile_rows;
   schedule.parts = 1;
   schedule.of_keys = of_keys;
   return schedule;
+}
+
+void take_heads_singly(Schedule& schedule) {
+  schedule.heads_per_wave = schedule.heads_of_last_wave = 1;
+}
+
+void taper(const Problem& problem, Params& params, Workspace& workspace) {
+  Schedule& keys = params.schedule;
+  const bool has_mask = features_of(problem) & kMask;
+  const bool is_triangle = problem.window_right >= 0 && !has_window(problem);
+  const bool is_dense = !keys.list && !has_mask;
+  if (keys.batch_first && is_dense) return;
+  // Equal waves fit into each other best, and so few heads still meet in L2.
+  if (is_dense && is_triangle && params.heads_per_kv <= 2) {
+    params.head_by_head = true;
+    return;
+  }
+  take_heads_singly(keys);
+  if (is_triangle && is_dense) keys.heads_of_last_wave = std::ceil(2 * keys.lead / keys.tiles);
+  keys.run = std::clamp(keys.tiles / 4, 1, kLongestRun);
+  keys.tapers = true;
+  if (keys.list && !has_mask) keys.early_list = workspace.reserve<Tile>(keys.capacity);
 }
 
 int64_t persistent_blocks(const Problem& problem, const Schedule& schedule) {
@@ -157,7 +190,8 @@ void Launcher::start(const Image& image, const char* symbol, int64_t blocks, int
 
 void Launcher::prepare(Params& params, bool with_query_tiles) const {
   if (!params.claimed_tiles && !params.schedule.list) return;
-  start(*find_image("prepare"), "prepare", with_query_tiles ? 2 : 1, kPrepareThreads, &params);
+  const int blocks = params.schedule.early_list ? 3 : 1 + with_query_tiles;
+  start(*find_image("prepare"), "prepare", blocks, kPrepareThreads, &params);
 }
 
 void Launcher::sweep(const Image& image, int64_t blocks, void* params) const {

@@ -28,6 +28,9 @@ class Workspace {
   size_t bytes_ = 0;
 };
 
+// One that hides at least half of a long sequence's keys.
+bool has_window(const Problem& problem);
+
 Side side_of(const Sequences& side);
 
 // A page must hold whole swizzle patterns.
@@ -62,6 +65,11 @@ int64_t wave_of_queries(const Problem& problem, int tile_rows, int64_t row_bytes
 // Tiles that wait for each other are ordered.
 Schedule schedule_of(const Problem& problem, const Round& round, bool of_keys, int tile_rows,
                      int64_t wave, bool is_ordered, Workspace& workspace);
+
+void take_heads_singly(Schedule& schedule);
+
+// For a backward whose tiles add to dQ in any order: a head at a time, until the last wave.
+void taper(const Problem& problem, Params& params, Workspace& workspace);
 
 inline int64_t tile_count(const Schedule& schedule) {
   return int64_t{schedule.capacity} * schedule.heads * schedule.parts;

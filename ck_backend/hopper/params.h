@@ -75,12 +75,18 @@ struct Schedule {
   // With sequences of their own lengths, the tiles of the whole batch, longest first. Otherwise
   // null, and each batch entry has `tiles` of them.
   Tile* list;
-  int32_t* list_size;
+  Tile* early_list;    // If it tapers, the same tiles by sequence.
+  TileCounts* counts;  // of the list
   int32_t tiles, capacity;
-  int32_t heads, heads_per_wave;
+  int32_t heads, heads_per_wave, heads_of_last_wave;
+  int32_t run;  // of a head's tiles that go out together in the last wave
+  // Where only the device knows the lengths, the last wave has this many of the longest tile's
+  // steps.
+  float lead;
   int32_t tile_rows;
   int32_t parts;  // into which each tile's sweep is cut
   bool of_keys;
+  bool tapers;       // Before the last wave, listed tiles go out as they lie, not by length.
   bool batch_first;  // Neighbours in a wave are one head of several batch entries.
 };
 
@@ -146,7 +152,7 @@ struct Params {
   int32_t batch, heads, heads_per_kv, head_dim_qk, head_dim_v;
   int32_t window_left, window_right;
   bool bottom_right;
-  bool has_window;  // one that hides at least half of a long sequence's keys
+  bool head_by_head;  // how a key tile goes through its group; see QueryCursor
   float scale;
   float unit;        // what a score is multiplied by in the exponent
   float peak_slack;  // how far a score may pass the forward's reference, in the scores' units

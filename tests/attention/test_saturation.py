@@ -42,9 +42,14 @@ def test_the_gradients_keep_their_digits(fused_target, kind, dtype):
 
 
 @pytest.mark.parametrize(("number", "kind"), list(enumerate(KINDS)))
-def test_on_every_gpu(gpu_target, number, kind):
+def test_after_tritons_kernels(triton_target, number, kind):
     case = LED.but(dtype=DTYPES[number % 2], **KINDS[kind])
-    assert_mended(make_inputs(case, gpu_target.device), gpu_target)
+    assert_mended(make_inputs(case, triton_target.device), triton_target)
+
+
+@pytest.mark.parametrize("kind", ["grouped", "dropout", "sinks", "softcap", "holes"])
+def test_after_hoppers_kernels(hopper_target, kind):
+    assert_mended(make_inputs(LED.but(**KINDS[kind]), hopper_target.device), hopper_target)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -76,18 +76,15 @@ class RelayedCursor : public Step {
   int left_;
 };
 
-// Long tiles go first, for all heads. The rest go in waves.
 __device__ inline Work listed_work_at(const Params& p, int index) {
-  const auto [tiles, long_tiles] = *p.mask.counts;
+  const auto [tiles, last_wave] = *p.mask.counts;
   const int heads = p.schedule.heads;
   if (index >= tiles * heads) return {.is_last = true};
-  Place place{index % heads, index / heads};
-  if (place.rank >= long_tiles) {
-    place = place_in_waves(p.schedule, tiles * heads - 1 - index, tiles - long_tiles, heads);
-    place.rank += long_tiles;
-  }
+  const Place place =
+      place_in_waves(p.schedule, tiles * heads - 1 - index, tiles, heads, last_wave);
+  const int number = place.is_early ? place.rank : p.mask.order[place.rank];
   const int plane = p.mask.planes > 1 ? place.member : 0;
-  Work work = p.mask.works[p.mask.order[place.rank] * p.mask.planes + plane];
+  Work work = p.mask.works[number * p.mask.planes + plane];
   work.head = place.member;
   return work;
 }

@@ -32,7 +32,7 @@ void reserve_mask_bits(const Problem& problem, Mask& mask, Workspace& workspace)
   mask.diagonal = fixed_diagonal(problem).value_or(0);
 }
 
-void reserve_lists(const Problem& problem, const Image& image, int64_t blocks, Params& params,
+void reserve_lists(const Problem& problem, const Image& image, Params& params,
                    Workspace& workspace) {
   Mask& mask = params.mask;
   const Schedule& schedule = params.schedule;
@@ -42,7 +42,6 @@ void reserve_lists(const Problem& problem, const Image& image, int64_t blocks, P
   mask.members = has_heads ? group : 1;
   mask.repeats = group / mask.members;
   mask.streamed_rows = image.streamed_rows;
-  mask.blocks = blocks;
 
   const int64_t window = int64_t{params.window_left} + params.window_right + kMaskTile;
   const int64_t extent = pair_extent(schedule.of_keys ? problem.queries : problem.keys);

@@ -7,7 +7,7 @@ namespace te_rocm::hopper {
 
 // The bits serve every round, so they must come before anything that depends on the round.
 void reserve_mask_bits(const Problem& problem, Mask& mask, Workspace& workspace);
-void reserve_lists(const Problem& problem, const Image& image, int64_t blocks, Params& params,
+void reserve_lists(const Problem& problem, const Image& image, Params& params,
                    Workspace& workspace);
 
 // The room that the lists have, in all.

@@ -10,7 +10,7 @@
 namespace te_rocm::hopper {
 
 __device__ inline int own_tile_count(const Schedule& schedule) {
-  return schedule.list ? *schedule.list_size : schedule.capacity;
+  return schedule.list ? schedule.counts->tiles : schedule.capacity;
 }
 
 // A warp makes the list of one own tile, for one plane.
@@ -136,8 +136,8 @@ class Lister {
   int diagonal_;
 };
 
-// Coarse buckets keep neighbours together, which stream the same tiles through L2. A tile is long
-// if a wave would be over before it is. Tiles that wait for each other stay in order.
+// Coarse buckets keep neighbours together, which stream the same tiles through L2. Tiles that wait
+// for each other stay in order.
 __device__ inline void order_own_tiles(const Params& p) {
   const Mask& mask = p.mask;
   const int tiles = own_tile_count(p.schedule);
@@ -150,31 +150,23 @@ __device__ inline void order_own_tiles(const Params& p) {
   if (p.d_q_turns) {
     for (int number = threadIdx.x; number < tiles; number += kPrepareThreads)
       mask.order[number] = number;
-    if (threadIdx.x == 0) *mask.counts = {tiles, 0};
+    if (threadIdx.x == 0) *mask.counts = {tiles, p.schedule.heads_of_last_wave};
     return;
   }
 
   constexpr int kBucketsPerDoubling = 2;
-  __shared__ float steps_of_head;
-  if (threadIdx.x == 0) steps_of_head = 0;
-  __syncthreads();
-  float own_steps = 0;
+  Lengths steps;
   for (int number = threadIdx.x; number < tiles; number += kPrepareThreads)
-    own_steps += steps_of(number);
-  for (int distance = 16; distance > 0; distance /= 2)
-    own_steps += __shfl_xor_sync(kWholeWarp, own_steps, distance);
-  if (lane() == 0) atomicAdd(&steps_of_head, own_steps);
-
-  const uint32_t* const bucket_ends = sort_into_buckets(
+    steps.add(steps_of(number));
+  steps = steps.of_block();
+  if (threadIdx.x == 0)
+    *mask.counts = {tiles, heads_of_last_wave(p.schedule, steps.all, steps.most)};
+  sort_into_buckets(
       [&](auto visit) {
         for (int number = threadIdx.x; number < tiles; number += kPrepareThreads)
           visit(number, bucket_for<kBucketsPerDoubling>(steps_of(number)));
       },
       [&](int number, uint32_t place) { mask.order[place] = number; });
-  if (threadIdx.x > 0) return;
-  const float wave = fmaxf(steps_of_head * p.schedule.heads_per_wave / mask.blocks, 1);
-  const bool is_one_wave = p.schedule.heads_per_wave >= p.schedule.heads;
-  *mask.counts = {tiles, is_one_wave ? 0 : int(bucket_ends[bucket_for<kBucketsPerDoubling>(wave)])};
 }
 
 }  // namespace te_rocm::hopper

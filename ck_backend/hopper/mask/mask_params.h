@@ -40,7 +40,7 @@ struct Padding {
 };
 
 struct TileCounts {
-  int32_t all, long_ones;
+  int32_t tiles, heads_of_last_wave;
 };
 
 struct Mask {
@@ -58,7 +58,6 @@ struct Mask {
 
   int32_t* order;  // of the own tiles, the longest first
   TileCounts* counts;
-  int32_t blocks;  // of the main kernel
 };
 
 }  // namespace te_rocm::hopper

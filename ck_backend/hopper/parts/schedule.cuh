@@ -49,18 +49,33 @@ __device__ inline Tile dense_tile(const Params& p, int batch, int start) {
 }
 
 struct Place {
-  int member;  // a head, or a head of a batch entry
-  int rank;    // among that member's tiles, from the longest
+  int member;     // a head, or a head of a batch entry
+  int rank;       // among that member's tiles, from the longest
+  bool is_early;  // before the last wave of a schedule that tapers
 };
 
 // Tiles go out in waves of a few heads, whose operands share the L2 cache. A wave starts with its
 // longest tiles, so that the GPU ends on short ones. The one incomplete wave comes first.
+//
+// A head's neighbouring tiles must start at nearly the same time to meet in L2. So where the
+// streamed side is large, only the last wave has several heads, and its longer tiles go in runs.
 __device__ inline Place place_in_waves(const Schedule& schedule, int countdown, int tiles,
-                                       int members) {
-  const int first_of_wave = countdown / tiles / schedule.heads_per_wave * schedule.heads_per_wave;
-  const int wave_size = min(schedule.heads_per_wave, members - first_of_wave);
-  const int place = countdown - first_of_wave * tiles;
-  return {first_of_wave + place % wave_size, tiles - 1 - place / wave_size};
+                                       int members, int last_wave) {
+  const int earlier = countdown / tiles - last_wave;
+  const int first = earlier < 0 ? 0 : countdown / tiles - earlier % schedule.heads_per_wave;
+  const int size = min(earlier < 0 ? last_wave : schedule.heads_per_wave, members - first);
+  const int count = (first + size) * tiles - 1 - countdown;
+  const int run =
+      earlier < 0 && count / (size * schedule.run) < tiles / (2 * schedule.run) ? schedule.run : 1;
+  return {first + size - 1 - count / run % size, count / (run * size) * run + count % run,
+          schedule.tapers && earlier >= 0};
+}
+
+// From the steps of one head's tiles.
+__device__ inline int heads_of_last_wave(const Schedule& schedule, float all, float most) {
+  const float waves =
+      ceilf(__fdividef(schedule.lead * most, fmaxf(all, 1) * schedule.heads_per_wave));
+  return max(int(waves), 1) * schedule.heads_per_wave;
 }
 
 // A part that is left with no streamed tile takes one step on which it sees nothing.
@@ -73,7 +88,7 @@ __device__ inline Band part_of(const Band& band, int part, int parts, int stream
 }
 
 __device__ inline int tiles_of_member(const Schedule& schedule) {
-  return schedule.list ? *schedule.list_size : schedule.tiles;
+  return schedule.list ? schedule.counts->tiles : schedule.tiles;
 }
 
 __device__ inline Work work_at(const Params& p, const Schedule& schedule, int index,
@@ -82,14 +97,18 @@ __device__ inline Work work_at(const Params& p, const Schedule& schedule, int in
   const int members = schedule.list ? schedule.heads : schedule.heads * p.round.count;
   const int countdown = tiles * members - 1 - index / schedule.parts;
   if (countdown < 0) return {.is_last = true};
-  const auto [member, rank] = place_in_waves(schedule, countdown, tiles, members);
+  const int last_wave = schedule.list && schedule.tapers ? schedule.counts->heads_of_last_wave
+                                                         : schedule.heads_of_last_wave;
+  const auto [member, rank, is_early] =
+      place_in_waves(schedule, countdown, tiles, members, last_wave);
   const int inner = schedule.batch_first ? p.round.count : schedule.heads;
   const int batch = schedule.batch_first ? member % inner : member / inner;
   const int head = schedule.batch_first ? member / inner : member % inner;
 
   // Under a causal mask, late queries and early keys have most to do.
   const int start = (schedule.of_keys ? rank : tiles - 1 - rank) * schedule.tile_rows;
-  const Tile tile = schedule.list ? schedule.list[rank] : dense_tile(p, batch, start);
+  const Tile tile = schedule.list ? (is_early ? schedule.early_list : schedule.list)[rank]
+                                  : dense_tile(p, batch, start);
   Band band = band_of(p, tile, schedule.tile_rows, schedule.of_keys);
   band.begin -= band.begin % streamed_rows;
   band.end = max(band.end, 1);

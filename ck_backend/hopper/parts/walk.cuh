@@ -33,7 +33,8 @@ struct KeyCursor : Unmasked {
 // Queries go from last to first, so that no key tile reaches a query tile sooner than the key tile
 // before it. Neighbouring key tiles should also reach it at about the same time, while it is in L2.
 // Without a window they start together, and stay so by taking each query tile for all heads of the
-// group. With one they start apart, and stay closest by taking one head at a time.
+// group. With one they start apart, and stay closest by taking one head at a time. So they do in
+// causal groups of two, where the later tile starts behind and catches up on the second head.
 class QueryCursor : public Unmasked {
  public:
   int head, start, slot;
@@ -42,12 +43,13 @@ class QueryCursor : public Unmasked {
       : head(work.head * p.heads_per_kv),
         start(uint32_t(work.band.end - 1) / kStreamedRows * kStreamedRows),
         slot(query_slot(p, work, head, start, kStreamedRows)),
-        run_(p.has_window ? (start - work.band.begin) / kStreamedRows + 1 : p.heads_per_kv) {}
+        run_(p.head_by_head ? (start - work.band.begin) / kStreamedRows + 1 : p.heads_per_kv) {}
 
   __device__ void advance(const Params& p) {
     const bool wraps = ++done_ == run_;
     const int inner = wraps ? 1 - run_ : 1, outer = wraps;
-    const int heads_on = p.has_window ? outer : inner, tiles_back = p.has_window ? inner : outer;
+    const int heads_on = p.head_by_head ? outer : inner,
+              tiles_back = p.head_by_head ? inner : outer;
     head += heads_on;
     start -= tiles_back * kStreamedRows;
     slot += heads_on * p.slots - tiles_back;
