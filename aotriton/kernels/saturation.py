@@ -19,7 +19,7 @@ from aotriton.kernels.scores import pair_addresses
 from aotriton.kernels.sequences import Span, Tile, span_of, tile_at
 from aotriton.kernels.softmax import recompute_weights, sink_of
 from aotriton.kernels.statistics import first_record_of, load_or_zero, out_dot_d_out
-from aotriton.kernels.walk import between, keys_seen_by, queries_that_see
+from aotriton.kernels.walk import between, keys_seen_by, queries_that_see, step_count
 
 DOMINANT_WEIGHT = tl.constexpr(0.75)
 # A witness's sum of weight * (1 - weight), for which the rounding is within the accuracy rule.
@@ -80,16 +80,19 @@ def _shows_witness(p: Params, queries: Queries, key_span: Span, IMAGE: tl.conste
     SIDE: tl.constexpr = IMAGE.tiling.own_rows
     band = keys_seen_by(p, queries.tile, key_span, IMAGE)
     d_out = load_panel(p.d_out, queries.tile, queries.head, tl.arange(0, SIDE), IMAGE)
-    start, end, spread = band.begin, band.end, tl.zeros((SIDE,), tl.float32)
-    is_shown = tl.full((), 0, tl.int1)
-    while (start < end) & ~is_shown:
-        weights, _ = weights_of(p, queries, tile_at(p, p.keys, key_span, start, SIDE, IMAGE), IMAGE)
+    steps, spread = step_count(band, IMAGE), tl.zeros((SIDE,), tl.float32)
+    # Programs start at different keys, so that some are soon where a mask shows any.
+    step = tl.maximum(steps, 0) * tl.program_id(0) // tl.num_programs(0)
+    end, is_shown = step + steps, tl.full((), 0, tl.int1)
+    while (step < end) & ~is_shown:
+        keys = tile_at(p, p.keys, key_span, band.begin + step % steps * SIDE, SIDE, IMAGE)
+        weights, _ = weights_of(p, queries, keys, IMAGE)
         spread += tl.sum(weights * (1 - weights), 1)
         is_shown = _any((d_out != 0) & _is_witness(spread, IMAGE)[:, None])
         if not is_shown:
             is_shown = _is_stopped(p, IMAGE)
             end = tl.where(_any(d_out != 0), end, 0)
-        start += SIDE
+        step += 1
     return is_shown
 
 

@@ -17,6 +17,7 @@ PAIRED = {
     "keyless tiles": CAUSAL.but(mask_type="causal_bottom_right", queries=1500, keys=1030),
     "window and sinks": CAUSAL.but(window=(100, 0), softmax_type="learnable", max_logit=True),
     "packed": PACKED.but(lengths_q=(1100, *[0, 1, 129, 7] * 9, 300, 0, 2)),
+    "one step each": PACKED.but(batch=301, lengths_q=(1100, *[30] * 300), gaps=False),
     "masked": MASKED,
     "block mask": MASKED.but(as_block_mask=True, mask_shape="11qk"),
     "neighbouring tiles": UNGROUPED,
@@ -53,7 +54,7 @@ def test_alone(hopper, name):
     assert "pair" not in forward.kernel
 
 
-@pytest.mark.parametrize("name", ["packed", "masked"])
+@pytest.mark.parametrize("name", ["packed", "one step each", "masked"])
 def test_pairs_repeat_beside_other_work(hopper, name):
     inputs, busy = make_inputs(PAIRED[name], "cuda"), torch.ones(1 << 24, device="cuda")
     first = run(inputs, "ck-v3")["out"]

@@ -32,10 +32,10 @@ class WorkQueue {
       described_.arrive();
       if (work.is_last) return;
       attend(tile);
+      wanted_.wait(tile);
       if constexpr (kIsPaired) {
         index = unclaimed + claim_for_pair(p, tile);
       } else {
-        wanted_.wait(tile);
         index = unclaimed + (p.claimed_tiles ? atomicAdd(p.claimed_tiles, 1) : 0);
       }
     }
@@ -74,7 +74,6 @@ class WorkQueue {
       claim.told.wait(tile / kSlots);
       return claim.first + 1;
     }
-    wanted_.wait(tile);
     const int first = p.claimed_tiles ? atomicAdd(p.claimed_tiles, 2) : 0;
     send_to_second(claim.first, first, claim.told);
     return first;
