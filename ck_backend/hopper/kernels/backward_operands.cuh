@@ -85,45 +85,51 @@ struct Shared : Tiles {
   __device__ BiasChannel bias() { return {bias_tiles, bias_signals}; }
 };
 
+// A buffer has one step's time to be filled again, and a read of shared memory would take a tenth
+// of that. So all that a copy needs is in uniform registers before its buffer comes free.
 __device__ inline void load_tiles(const Params& p, Shared& shared) {
   Scrubber scrubber(shared.landed);
   for (uint32_t tile = 0, step = 0;; ++tile) {
     const Work& work = shared.work.await(tile);
-    if (work.is_last) return shared.k().close(tile);
-    const Span &keys = work.tile.keys, &queries = work.tile.queries;
+    if (uniform<int>(work.is_last)) return shared.k().close(tile);
+    const Span& keys = work.tile.keys;
+    const Span queries{uniform(work.tile.queries.origin), 0, uniform(work.tile.queries.length)};
+    const int batch = uniform(work.batch), steps = uniform(work.steps);
     const auto own_holes = [&] {
-      return Scrubber::holes_if(work.has_holes, p.mask.keys, work.batch, work.tile.start);
+      return Scrubber::holes_if(uniform<int>(work.has_holes), p.mask.keys, batch,
+                                uniform(work.tile.start));
     };
     LoaderCursor<true> at(p, work);
     scrubber.fill(shared.k(), tile, sizeof(KeyTile), own_holes(), [&](KeyTile& k, Barrier& filled) {
-      k.load(p.k, keys, work.batch, work.head, work.tile.start, filled);
+      k.load(p.k, keys, batch, work.head, work.tile.start, filled);
     });
 
-    for (int left = work.steps; left > 0; --left, ++step, at.advance(p)) {
-      shared.work.announce(left, left == work.steps);
+    for (int left = steps; left > 0; --left, ++step, at.advance(p)) {
+      shared.work.announce(left, left == steps);
       shared.relay.tell(step, at);
+      const int head = uniform(at.head), start = uniform(at.start), slot = uniform(at.slot);
       const uint32_t* const holes =
-          Scrubber::holes_if(at.has_holes, p.mask.queries, work.batch, at.start);
+          Scrubber::holes_if(uniform<int>(at.has_holes), p.mask.queries, batch, start);
       scrubber.fill(shared.d_out(), step, sizeof(OutTile), holes,
                     [&](OutTile& d_out, Barrier& filled) {
-                      d_out.load(p.d_out, queries, work.batch, at.head, at.start, filled);
+                      d_out.load(p.d_out, queries, batch, head, start, filled);
                     });
       scrubber.fill(shared.q(), step, sizeof(QueryTile) + sizeof(Statistics), holes,
                     [&](QueryTile& q, Barrier& filled) {
-                      q.load(p.q, queries, work.batch, at.head, at.start, filled);
+                      q.load(p.q, queries, batch, head, start, filled);
                       copy_bytes(&shared.statistics[step % kStreamedStages],
-                                 reinterpret_cast<Statistics*>(p.statistics) + at.slot,
+                                 reinterpret_cast<Statistics*>(p.statistics) + slot,
                                  sizeof(Statistics), filled);
                     });
       if constexpr (kHasBias) {
         shared.bias().fill(step, sizeof(StreamedBias), [&](StreamedBias& bias, Barrier& filled) {
-          bias.load(p.bias, work.batch, at.head, at.start, work.tile.start, filled);
+          bias.load(p.bias, batch, head, start, work.tile.start, filled);
         });
       }
-      if (kOfScores && left == work.steps) {
+      if (kOfScores && left == steps) {
         scrubber.fill(shared.v(), tile, sizeof(ValueTile), own_holes(),
                       [&](ValueTile& v, Barrier& filled) {
-                        v.load(p.v, keys, work.batch, work.head, work.tile.start, filled);
+                        v.load(p.v, keys, batch, work.head, work.tile.start, filled);
                       });
       }
     }

@@ -140,10 +140,6 @@ struct alignas(1024) SharedTile {
     *reinterpret_cast<uint4*>(panels[panel] + row * kRowBytes + (index ^ (row % 8)) * 16) = value;
   }
 
-  __device__ void clear_row(int row) {
-    for (int chunk = 0; chunk < 8 * kPanels; ++chunk) set_chunk(chunk / 8, row, chunk % 8, {});
-  }
-
   // What the matrix instruction takes to find a corner of the tile.
   struct Corner {
     uint32_t low_word;

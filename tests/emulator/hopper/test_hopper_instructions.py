@@ -16,6 +16,8 @@ FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "bf16": torch
 
 def test_it_has_every_instruction_of_the_built_images():
     images = list(toolchain.HERE.parents[1].glob("build/cmake-*/ck_backend/hopper/*.cubin.ptx"))
+    # Those are clusters, which the emulated device's odd size keeps the selector from.
+    images = [image for image in images if "_pair_" not in image.name]
     assert images
     assert not {emulation.complaints(image.read_bytes()) for image in images} - {""}
 
