@@ -160,7 +160,8 @@ void Launch::run(void* stream) {
     params_.d_out = ragged_map(p, p.d_out, p.queries, p.heads, p.head_dim_v, query_rows);
   if (has_dense_bias(p)) params_.bias.map = bias_map(p, query_rows);
 
-  const Launcher launcher{p.device_index, stream};
+  // A sweep in parts measured slower with early starts.
+  const Launcher launcher{p.device_index, stream, !params_.key_shares};
   // The backward's first step and the making of lists clear the counters too.
   if (params_.schedule.list || !(has_mask() || is_backward_))
     launcher.prepare(params_, is_backward_);

@@ -184,7 +184,7 @@ void Launcher::start(const Image& image, const char* symbol, int64_t blocks, int
                      void* argument, int shared_bytes) const {
   gpu_runtime()->launch(device,
                         {image.function(device, symbol, shared_bytes), blocks, threads,
-                         shared_bytes, &argument, true},
+                         shared_bytes, &argument, starts_early},
                         stream);
 }
 

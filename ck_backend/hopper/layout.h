@@ -81,6 +81,7 @@ int64_t persistent_blocks(const Problem& problem, const Schedule& schedule);
 struct Launcher {
   int device;
   void* stream;
+  bool starts_early = true;
 
   void start(const Image& image, const char* symbol, int64_t blocks, int threads, void* argument,
              int shared_bytes = 0) const;
