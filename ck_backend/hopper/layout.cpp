@@ -24,11 +24,12 @@ constexpr int32_t kLongestRun = 8;
 constexpr float kPeakSlack = 5;
 constexpr int64_t kFewRows = 4096;  // of all heads
 
-}  // namespace
-
+// One that hides at least half of a long sequence's keys.
 bool has_window(const Problem& problem) {
   return window_reach(problem.window_left) < pair_extent(problem.keys) / 2;
 }
+
+}  // namespace
 
 Side side_of(const Sequences& side) {
   return {side.cu_seqlens, packed_starts(side), static_cast<int32_t>(side.rows),

@@ -28,9 +28,6 @@ class Workspace {
   size_t bytes_ = 0;
 };
 
-// One that hides at least half of a long sequence's keys.
-bool has_window(const Problem& problem);
-
 Side side_of(const Sequences& side);
 
 // A page must hold whole swizzle patterns.
