@@ -48,6 +48,24 @@ def test_sharp_rows(fused_target, dtype):
         check(SHARP.but(dtype=dtype, seed=seed), fused_target)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"dropout": 0.3, "bias_type": "post_scale_bias"},
+        {"softmax_type": "learnable", "lse": True, "format": "thd", "mask_type": "padding"},
+        {"softcap": 60.0, "gradients": ("k",)},
+    ],
+    ids=["plain", "bias", "sinks", "softcap"],
+)
+def test_the_cpu_keeps_to_the_rule_when_every_row_is_saturated(changes, dtype):
+    cases = [SHARP.but(seed=seed) for seed in range(12)]
+    cases += [Case(queries=150, first_key_lead=lead) for lead in (12, 18, 24)]
+    for case in cases:
+        check(case.but(dtype=dtype, **changes), Target(None, "cpu"))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", HARD)
 def test_many_rows(fused_target, name, dtype):
