@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 from aotriton.image import Feature
 from aotriton.kernels import params
+from aotriton.kernels.amd_dropout import FAMILY_SHIFT
 from aotriton.kernels.sequences import SPAN_FIELDS
 
 PATH = Path(__file__).parent / "launcher" / "generated_params.h"
@@ -54,6 +55,7 @@ def header() -> str:
             '// clang-format off\n#pragma once\n\n#include "core/problem.h"\n',
             "namespace te_rocm::triton {\n",
             f"inline constexpr int kParamsVersion = {params.VERSION};",
+            f"inline constexpr int kDropoutFamilyShift = {FAMILY_SHIFT.value};",
             f"inline constexpr int64_t kSpanBytes = {4 * SPAN_FIELDS.value};\n",
             f"enum Feature : uint32_t {{\n{bits}}};\n",
             *structs.values(),

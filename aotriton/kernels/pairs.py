@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from aotriton.kernels.amd_dropout import FAMILY_SHIFT, LIBAOTRITON_FAMILY, Dropout, amds_kept_pairs
 from aotriton.kernels.dropout import kept_pairs, random_stream
 from aotriton.kernels.features import DROPOUT, MASK, uses
 from aotriton.kernels.mask import HIDDEN, hide_pattern, pattern_of
@@ -16,7 +17,14 @@ from aotriton.kernels.panels import load_panel
 from aotriton.kernels.params import Matrix, Params, present
 from aotriton.kernels.scores import apply_features, hide_by_bias, load_bias, pair_addresses
 from aotriton.kernels.sequences import Span, Tile, tile_at
-from aotriton.kernels.softmax import in_exponent_units, recompute_weights
+from aotriton.kernels.softmax import (
+    before_any_key,
+    finish,
+    in_exponent_units,
+    recompute_weights,
+    sink_of,
+    take_in,
+)
 from aotriton.kernels.statistics import load_or_zero
 from aotriton.kernels.walk import hide_outside, keys_seen_by
 
@@ -26,6 +34,11 @@ class Queries(NamedTuple):
     head: tl.tensor
     lse: tl.tensor  # +inf where a row has no weights
     residual: tl.tensor  # in exponent units
+
+
+@triton.jit
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -70,11 +83,10 @@ def _hide_masked(
 
 
 @triton.jit
-def weights_of(
+def _scores_of(
     p: Params, queries: Queries, keys: Tile, IMAGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Before dropout; and the softcap's derivative."""
-    tile, head, lse, residual = queries
+    tile, head, _, _ = queries
     query, key = tile.rows[:, None], keys.rows[None, :]
     bias = load_bias(p, tile.span.batch, head, query, key, IMAGE).to(tl.float32)
     products = _products(p, p.q, p.k, queries, keys, IMAGE)
@@ -83,8 +95,58 @@ def weights_of(
     )
     scores = _hide_masked(p, hide_by_bias(p, scores, bias), tile, keys, head, IMAGE)
     scores = hide_outside(keys_seen_by(p, tile, keys.span, IMAGE), scores, tile, keys, IMAGE)
-    weights = recompute_weights(scores, p.late_scale, lse[:, None], residual[:, None], IMAGE)
-    return tl.where((lse != float("inf"))[:, None], weights, 0.0), cap_derivative
+    return scores, cap_derivative
+
+
+@triton.jit
+def own_statistics(
+    p: Params, queries: Queries, key_span: Span, is_needed: tl.tensor, IMAGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The log-sum-exp of the scores as they are rounded here, and its residual."""
+    SIDE: tl.constexpr = IMAGE.tiling.own_rows
+    band, running = keys_seen_by(p, queries.tile, key_span, IMAGE), before_any_key(SIDE)
+    for start in range(band.begin, tl.where(is_needed, band.end, 0), SIDE):
+        keys = tile_at(p, p.keys, key_span, start, SIDE, IMAGE)
+        running = take_in(p, running, _scores_of(p, queries, keys, IMAGE)[0], IMAGE)[0]
+    _, lse, residual = finish(p, running, sink_of(p, queries.head))
+    return lse, in_exponent_units(residual, IMAGE)
+
+
+@triton.jit
+def weights_of(
+    p: Params, queries: Queries, keys: Tile, IMAGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Before dropout; and the softcap's derivative."""
+    scores, cap_derivative = _scores_of(p, queries, keys, IMAGE)
+    lse, residual = queries.lse[:, None], queries.residual[:, None]
+    weights = recompute_weights(scores, p.late_scale, lse, residual, IMAGE)
+    return tl.where(lse != float("inf"), weights, 0.0), cap_derivative
+
+
+@triton.jit
+def _kept_pairs(p: Params, queries: Queries, keys: Tile, IMAGE: tl.constexpr) -> tl.tensor:
+    SIDE: tl.constexpr = IMAGE.tiling.own_rows
+    batch, head, tile = keys.span.batch, queries.head, queries.tile
+    family = p.features >> FAMILY_SHIFT
+    if IMAGE.is_amd and family != 0:
+        sizes = (p.heads.to(tl.int64), p.query_extent, p.key_extent)
+        rate = (p.dropout_threshold, p.dropout_rescale)
+        dropout = Dropout(p.rng_state, family == LIBAOTRITON_FAMILY, *rate, *sizes)
+        query, key = tile.rows - tile.span.first, keys.rows - keys.span.first
+        kept = amds_kept_pairs(dropout, batch, head, query, key)
+    else:
+        plane = batch * p.heads + head
+        kept = kept_pairs(p, random_stream(p), plane, tile.start, keys.start, SIDE, SIDE)
+    return kept
+
+
+@triton.jit
+def after_dropout(
+    p: Params, values: tl.tensor, queries: Queries, keys: Tile, IMAGE: tl.constexpr
+) -> tl.tensor:
+    if uses(p.features, DROPOUT, IMAGE):
+        values = tl.where(_kept_pairs(p, queries, keys, IMAGE), values * p.dropout_rescale, 0.0)
+    return values
 
 
 @triton.jit
@@ -96,10 +158,6 @@ def d_scores_of(
     delta: tl.tensor,
     IMAGE: tl.constexpr,
 ) -> tl.tensor:
-    SIDE: tl.constexpr = IMAGE.tiling.own_rows
     d_weights = _products(p, p.d_out, p.v, queries, keys, IMAGE)
-    if uses(p.features, DROPOUT, IMAGE):
-        plane = keys.span.batch * p.heads + queries.head
-        kept = kept_pairs(p, random_stream(p), plane, queries.tile.start, keys.start, SIDE, SIDE)
-        d_weights = tl.where(kept, d_weights * p.dropout_rescale, 0.0)
+    d_weights = after_dropout(p, d_weights, queries, keys, IMAGE)
     return tl.where(weights > 0, weights * (d_weights - delta[:, None]), 0.0)

@@ -12,7 +12,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from aotriton.kernels.backward import WHOLE_IN_16_BITS, covered
 from aotriton.kernels.features import PRE_SCALE_BIAS, SEQUENCES, uses
-from aotriton.kernels.pairs import Queries, d_scores_of, queries_at, weights_of
+from aotriton.kernels.pairs import (
+    Queries,
+    after_dropout,
+    any_of,
+    d_scores_of,
+    own_statistics,
+    queries_at,
+    weights_of,
+)
 from aotriton.kernels.panels import load_panel, panel_addresses
 from aotriton.kernels.params import Matrix, Params, TensorMaps, present
 from aotriton.kernels.scores import pair_addresses
@@ -26,6 +34,7 @@ DOMINANT_WEIGHT = tl.constexpr(0.75)
 SPREAD_IN_16_BITS, SPREAD_IN_FP32 = tl.constexpr(2**-7), tl.constexpr(2**-4)
 # Beyond this, weights that another kernel's log-sum-exp normalises are too rough.
 LARGEST_LSE = tl.constexpr(1024)
+LSE_ROUNDING = tl.constexpr(2**-18)  # Two kernels' values differ by less than this part of them.
 
 # Each program's verdict on its tiles. The call's is the largest.
 NOTHING, SATURATED, WITNESSED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -59,14 +68,14 @@ def _is_stopped(p: Params, IMAGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _records(p: Params, queries: Queries) -> tl.tensor:
-    """Each row's delta, which its dominant key's score gradient follows."""
+    """Each row's delta, its dominant key's score gradient, its log-sum-exp and that's residual."""
     first = first_record_of(p, queries.tile, queries.head)
     return p.statistics.records + (first + tl.arange(0, queries.lse.shape[0])) * 4
 
 
 @triton.jit
-def _any(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32)) > 0
+def _is_huge(lse: tl.tensor) -> tl.tensor:
+    return (lse != float("inf")) & ~(tl.abs(lse) <= LARGEST_LSE)
 
 
 @triton.jit
@@ -80,6 +89,7 @@ def _shows_witness(p: Params, queries: Queries, key_span: Span, IMAGE: tl.conste
     SIDE: tl.constexpr = IMAGE.tiling.own_rows
     band = keys_seen_by(p, queries.tile, key_span, IMAGE)
     d_out = load_panel(p.d_out, queries.tile, queries.head, tl.arange(0, SIDE), IMAGE)
+    is_counted = (d_out != 0) & ~_is_huge(queries.lse)[:, None]
     steps, spread = step_count(band, IMAGE), tl.zeros((SIDE,), tl.float32)
     # Programs start at different keys, so that some are soon where a mask shows any.
     step = tl.maximum(steps, 0) * tl.program_id(0) // tl.num_programs(0)
@@ -88,10 +98,10 @@ def _shows_witness(p: Params, queries: Queries, key_span: Span, IMAGE: tl.conste
         keys = tile_at(p, p.keys, key_span, band.begin + step % steps * SIDE, SIDE, IMAGE)
         weights, _ = weights_of(p, queries, keys, IMAGE)
         spread += tl.sum(weights * (1 - weights), 1)
-        is_shown = _any((d_out != 0) & _is_witness(spread, IMAGE)[:, None])
+        is_shown = any_of(is_counted & _is_witness(spread, IMAGE)[:, None])
         if not is_shown:
             is_shown = _is_stopped(p, IMAGE)
-            end = tl.where(_any(d_out != 0), end, 0)
+            end = tl.where(any_of(is_counted), end, 0)
         step += 1
     return is_shown
 
@@ -118,13 +128,18 @@ def _record_dominant_keys(
     SIDE: tl.constexpr = IMAGE.tiling.own_rows
     tile, head, lse, residual = queries
     counted, rounding = _measure_rows(p, queries, IMAGE)
+    is_huge = _is_huge(lse)
+    own_lse, own_residual = own_statistics(p, queries, key_span, any_of(counted | is_huge), IMAGE)
+    is_same = (counted | is_huge) & (tl.abs(own_lse - lse) < tl.abs(lse) * LSE_ROUNDING)
+    lse, residual = tl.where(is_same, own_lse, lse), tl.where(is_same, own_residual, residual)
+    queries = Queries(tile, head, lse, residual)
     d_lse = load_or_zero(p.d_lse, tile, head)
     delta = out_dot_d_out(p, tile, head, IMAGE) - d_lse
     total = recompute_weights(sink_of(p, head), 1.0, lse, residual, IMAGE)
     by_sum = d_lse + total * delta
     by_formula, top, spread = tl.zeros_like(delta), tl.zeros_like(delta), tl.zeros_like(delta)
     band = keys_seen_by(p, tile, key_span, IMAGE)
-    for start in range(band.begin, tl.where(_any(counted), band.end, 0), SIDE):
+    for start in range(band.begin, tl.where(any_of(counted), band.end, 0), SIDE):
         keys = tile_at(p, p.keys, key_span, start, SIDE, IMAGE)
         weights, _ = weights_of(p, queries, keys, IMAGE)
         d_scores = d_scores_of(p, queries, keys, weights, delta, IMAGE)
@@ -137,14 +152,16 @@ def _record_dominant_keys(
     # Under context parallelism a call lacks some of a row's keys, and the sum their gradients.
     is_whole = tl.abs(by_sum - by_formula) <= rounding
     if IMAGE.dtype != "fp32":  # AMD's forwards can leave more rounding than that.
-        is_whole |= tl.abs(1 - total) < 1 - WHOLE_IN_16_BITS
+        is_whole |= ~is_huge & (tl.abs(1 - total) < 1 - WHOLE_IN_16_BITS)
     _await_earlier_kernels(IMAGE)
     tl.store(_records(p, queries), delta, mask=tile.is_token)
     tl.store(_records(p, queries) + 1, tl.where(is_whole, by_sum, by_formula), mask=tile.is_token)
+    tl.store(_records(p, queries) + 2, lse, mask=tile.is_token)
+    tl.store(_records(p, queries) + 3, residual, mask=tile.is_token)
 
     is_fit = (total > DOMINANT_WEIGHT) & (tl.abs(by_sum) < float("inf"))
     stops = counted & (_is_witness(spread, IMAGE) | ~is_fit)
-    stops |= (lse != float("inf")) & ~(tl.abs(lse) <= LARGEST_LSE)
+    stops |= is_huge & ~(is_whole & is_same)
     verdicts = tl.where(counted & (top > DOMINANT_WEIGHT), SATURATED, NOTHING)
     return tl.max(tl.where(stops, WITNESSED, verdicts))
 
@@ -178,20 +195,45 @@ def find_saturation(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
 @triton.jit
 def _mended(
     p: Params, queries: Queries, keys: Tile, IMAGE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scores' gradient, and that gradient before the softcap."""
-    delta = tl.load(_records(p, queries), mask=queries.tile.is_token, other=0.0)
-    known = tl.load(_records(p, queries) + 1, mask=queries.tile.is_token, other=0.0)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights, the scores' gradient, and that gradient before the softcap."""
+    records, is_token = _records(p, queries), queries.tile.is_token
+    delta, known = tl.load(records, is_token, 0.0), tl.load(records + 1, is_token, 0.0)
+    lse, residual = tl.load(records + 2, is_token, float("inf")), tl.load(records + 3, is_token, 0)
+    queries = Queries(queries.tile, queries.head, lse, residual)
     weights, cap_derivative = weights_of(p, queries, keys, IMAGE)
     d_scores = d_scores_of(p, queries, keys, weights, delta, IMAGE)
     d_scores = tl.where(weights > DOMINANT_WEIGHT, known[:, None], d_scores)
-    return d_scores, d_scores * cap_derivative
+    return weights, d_scores, d_scores * cap_derivative
 
 
 @triton.jit
-def _mend_rows(p: Params, to: Matrix, OF_KEYS: tl.constexpr, IMAGE: tl.constexpr) -> None:
-    """dQ or dK, by going over the scores again for each panel of channels."""
+def _factors(
+    p: Params,
+    queries: Queries,
+    keys: Tile,
+    channels: tl.tensor,
+    OF: tl.constexpr,
+    IMAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Their product is what a tile adds to those channels of a gradient."""
+    weights, _, d_products = _mended(p, queries, keys, IMAGE)
+    if OF == "q":
+        pairs = d_products
+        panel = load_panel(p.k, keys, queries.head // p.heads_per_kv, channels, IMAGE)
+    elif OF == "k":
+        pairs, panel = d_products.T, load_panel(p.q, queries.tile, queries.head, channels, IMAGE)
+    else:
+        pairs = after_dropout(p, weights, queries, keys, IMAGE).T
+        panel = load_panel(p.d_out, queries.tile, queries.head, channels, IMAGE)
+    return pairs, panel
+
+
+@triton.jit
+def _mend_rows(p: Params, to: Matrix, OF: tl.constexpr, IMAGE: tl.constexpr) -> None:
+    """The gradient of "q", "k" or "v", by going over the scores again for each panel of it."""
     SIDE: tl.constexpr = IMAGE.tiling.own_rows
+    OF_KEYS: tl.constexpr = OF != "q"
     group = p.heads_per_kv if OF_KEYS else 1
     heads = p.heads // group
     planes = p.batch * heads
@@ -214,17 +256,11 @@ def _mend_rows(p: Params, to: Matrix, OF_KEYS: tl.constexpr, IMAGE: tl.constexpr
                         first_query, first_key = (other, start) if OF_KEYS else (start, other)
                         queries = queries_at(p, query_span, head, first_query, IMAGE)
                         keys = tile_at(p, p.keys, key_span, first_key, SIDE, IMAGE)
-                        _, d_products = _mended(p, queries, keys, IMAGE)
-                        d_products = d_products.to(to.data.dtype.element_ty)
-                        if OF_KEYS:
-                            panel = load_panel(p.q, queries.tile, head, channels, IMAGE)
-                            d_products = d_products.T
-                        else:
-                            panel = load_panel(p.k, keys, head // p.heads_per_kv, channels, IMAGE)
-                        sums = tl.dot(d_products, panel, sums, input_precision=IMAGE.precision)
+                        pairs, panel = _factors(p, queries, keys, channels, OF, IMAGE)
+                        sums = tl.dot(pairs.to(panel.dtype), panel, sums, IMAGE.precision)
                 tl.store(
                     panel_addresses(to, own, own_head, channels, IMAGE),
-                    (sums * p.scale).to(to.data.dtype.element_ty),
+                    (sums if OF == "v" else sums * p.scale).to(to.data.dtype.element_ty),
                     mask=own.is_token[:, None] & (channels < to.channels)[None, :],
                 )
 
@@ -251,7 +287,7 @@ def _mend_bias(p: Params, IMAGE: tl.constexpr) -> None:
                     band = between(band, key_start, covered(key_start, shape.keys, p.key_extent))
                     for first_key in range(band.begin, band.end, SIDE):
                         keys = tile_at(p, p.keys, key_span, first_key, SIDE, IMAGE)
-                        d_scores, d_products = _mended(p, queries, keys, IMAGE)
+                        _, d_scores, d_products = _mended(p, queries, keys, IMAGE)
                         is_early = uses(p.features, PRE_SCALE_BIAS, IMAGE)
                         total += tl.where(is_early, d_products * p.scale, d_scores)
         total = tl.where(shape.queries == 1, tl.sum(total, 0)[None, :], total)
@@ -274,8 +310,10 @@ def mend_saturation(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
     tl.store(_signal(p), 0, mask=tl.program_id(0) == 0)
     if tl.max(verdicts) == SATURATED:
         if present(p.d_q.data):
-            _mend_rows(p, p.d_q, False, IMAGE)
+            _mend_rows(p, p.d_q, "q", IMAGE)
         if present(p.d_k.data):
-            _mend_rows(p, p.d_k, True, IMAGE)
+            _mend_rows(p, p.d_k, "k", IMAGE)
+        if present(p.d_v.data):
+            _mend_rows(p, p.d_v, "v", IMAGE)
         if present(p.d_bias.data):
             _mend_bias(p, IMAGE)

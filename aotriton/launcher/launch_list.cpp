@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/dropout.h"
 #include "fp8.h"
 #include "mask.h"
 #include "splits.h"
@@ -90,6 +91,12 @@ LaunchList LaunchList::for_saturation(const Problem& problem) {
   list.add({&finder, programs, static_cast<int32_t>(ceil_div(programs, planes))});
   list.add({&list.find(Kernel::kMendSaturation, list.possible_holes_), programs});
   list.verdict_bytes_ = round_up((1 + programs) * sizeof(int32_t), 16);
+  if (problem.dropout > 0 && problem.dropout_family > NVTE_ATTN_DROPOUT_NATIVE) {
+    const auto [threshold, rescale] = amd_dropout_rate(problem, problem.dropout_family);
+    list.params_.features |= problem.dropout_family << kDropoutFamilyShift;
+    list.params_.dropout_threshold = static_cast<int32_t>(threshold);
+    list.params_.dropout_rescale = rescale;
+  }
   return list;
 }
 

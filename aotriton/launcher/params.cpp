@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "core/dropout.h"
 #include "mask.h"
 
 namespace te_rocm::triton {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/dropout.h"
 #include "core/mask_tiles.h"
 #include "decode/launch.h"
 #include "fp8/launch.h"

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "core/dropout.h"
 #include "core/mask_tiles.h"
 #include "runtime/gpu_runtime.h"
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <numbers>
 
+#include "core/dropout.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::hopper {

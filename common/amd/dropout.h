@@ -1,16 +1,10 @@
-// The dropout masks of AMD's kernels, as images/dropout.py draws them again.
+// The dropout masks of AMD's kernels, as our own draw them again.
 #pragma once
 
 #include "amd/steps.h"
+#include "core/dropout.h"
 
 namespace te_rocm::amd {
-
-// Composable Kernel's dropout keeps a pair for some of the values of a random byte.
-inline constexpr int kDraws = 256;
-
-inline int kept_draws(const Problem& problem) {
-  return kDraws - static_cast<int>(std::lround(double{problem.dropout} * kDraws));
-}
 
 Arguments dropout_arguments(const Problem& problem, NVTEAttnDropoutFamily family);
 

@@ -29,7 +29,7 @@ class Job {
     }
     selection_ = select(own_call());
     if (repeat_) repeat_->selection = select_forward();
-    if (const Backend* mender = mender_after(*selection_.backend, own_call())) {
+    if (const Backend* mender = mender_after(own_call())) {
       const Plan plan = mender->plan(own_call());
       if (plan.refusals.empty()) mender_ = mender, mender_bytes_ = plan.workspace_bytes;
     }

@@ -100,17 +100,4 @@ constexpr float fixed_sink(const Problem& problem) {
   return problem.softmax_type == NVTE_OFF_BY_ONE_SOFTMAX ? 0 : -INFINITY;
 }
 
-// The native dropout family compares a 16-bit draw with a threshold, and rescales by the rate
-// that this really keeps.
-struct DropoutRate {
-  static constexpr int32_t kDraws = 1 << 16;
-
-  explicit DropoutRate(float dropout)
-      : threshold(static_cast<int32_t>(std::lround(double{dropout} * kDraws))),
-        rescale(threshold < kDraws ? float{kDraws} / static_cast<float>(kDraws - threshold) : 0) {}
-
-  int32_t threshold;  // Draws below it are dropped.
-  float rescale;
-};
-
 }  // namespace te_rocm

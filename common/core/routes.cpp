@@ -62,18 +62,15 @@ Routes routes_of(NVTEAttnBackend name, const Problem& problem) {
   return {{first, std::find_if_not(first, kRoutes.end(), fits)}, why_no_route(name, device)};
 }
 
-const Backend* mender_after([[maybe_unused]] const Backend& backend,
-                            [[maybe_unused]] const Call& call) {
+const Backend* mender_after([[maybe_unused]] const Call& call) {
 #ifdef NVTE_WITH_AOTRITON
   const Problem& p = call.problem;
   if (call.pass != NVTE_ATTN_BACKWARD || p.device_type != NVTE_ATTN_GPU) return nullptr;
   const bool is_rough = is_fp8(p) || (p.dtype == kNVTEFloat32 && p.allow_tf32);
-  const bool draws_as_we_do =
-      p.dropout == 0 || backend.dropout_family() == NVTE_ATTN_DROPOUT_NATIVE;
   const bool has_rivals = (p.keys.max_length > 1 && (p.window_left != 0 || p.window_right != 0)) ||
                           p.softmax_type != NVTE_VANILLA_SOFTMAX;
   const bool has_pairs = p.batch && pair_extent(p.queries) && pair_extent(p.keys);
-  if (!is_rough && draws_as_we_do && has_rivals && has_pairs) return &saturation_mender();
+  if (!is_rough && has_rivals && has_pairs) return &saturation_mender();
 #endif
   return nullptr;
 }

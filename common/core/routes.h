@@ -41,8 +41,8 @@ struct Routes {
 // What this build has under that name for the problem's device.
 Routes routes_of(NVTEAttnBackend name, const Problem& problem);
 
-// What mends saturated rows after that backend's pass. Null if there is nothing that it could do.
-const Backend* mender_after(const Backend& backend, const Call& call);
+// What mends saturated rows after the pass. Null if there is nothing that it could do.
+const Backend* mender_after(const Call& call);
 
 // Of a kernel that a backend, given as in NVTEAttnProblem, has run. Unknown where the backend alone
 // settles it. Exported for the Python module alone.

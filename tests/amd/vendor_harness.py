@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from judge import Case, Target, assert_result, assert_served_result, formula, make_inputs, run
+from judge import Case, Target, assert_served_result, formula, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm import _native
@@ -56,14 +56,7 @@ def served(case, backend=None, inputs=None, attention=te.attention):
     inputs = inputs or make_inputs(case, "cpu")
     with te.record_attention() as calls:
         results = run(inputs, backend, attention)
-    if case.dropout and calls[0].kernel.startswith("ck_fwd"):
-        # Its mask counts from a sequence's first token, also under a padding mask.
-        keep = te.dropout_mask(inputs.rng_state, inputs.pairs_shape, case.dropout, backend="ck-v2")
-        for n, *sides in inputs.sequences:
-            keep[n] = keep[n].roll([int(side.pair_index[:1].sum()) for side in sides], (1, 2))
-        assert_result(inputs, results, keep, formula.dropout_rescale(case.dropout, draws=256))
-    else:
-        assert_served_result(inputs, results, calls)
+    assert_served_result(inputs, results, calls)
     return [call.kernel for call in calls]
 
 

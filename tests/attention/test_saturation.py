@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, Target, check, formula, make_inputs, run
+from judge import Case, Target, assert_digits_are_kept, check, make_inputs, run, served_dropout
 
 from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_bwd, fused_attn_fwd
 
@@ -23,14 +23,8 @@ KINDS = {
 
 
 def assert_mended(inputs, target):
-    """Plain PyTorch's error is mostly as large as these gradients, and so is the rule's bound."""
-    check(inputs.case, target, inputs)
-    if inputs.case.dropout:
-        return
-    true, results = formula.evaluate(inputs, torch.float64), run(inputs, target.backend)
-    least = torch.finfo(inputs.case.dtype).smallest_normal / 16
-    for name in {"dq", "dk", "dbias"} & set(results):
-        assert (results[name] - true[name]).abs().max() < 0.02 * true[name].abs().max() + least
+    calls = check(inputs.case, target, inputs)
+    assert_digits_are_kept(inputs, run(inputs, target.backend), *served_dropout(inputs, calls))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -64,6 +58,36 @@ def test_in_every_dtype(triton_target, dtype, head_dim):
 def test_after_amds_kernels(emulated_gpu, backend):
     case = LED.but(head_dim=128, queries=256, mask_type="causal", heads=1)
     assert_mended(make_inputs(case, "cpu"), Target(backend, "cpu"))
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_after_composable_kernels_dropout(emulated_gpu, padding):
+    case = LED.but(head_dim=64, batch=2, mask_type="padding_causal", padding=padding, dropout=0.25)
+    assert_mended(make_inputs(case, "cpu"), Target("ck-v2", "cpu"))
+
+
+HUGE = [(torch.float16, 2e3), (torch.bfloat16, 1e6), (torch.bfloat16, 1e11), (torch.float32, 1e6)]
+
+
+def assert_huge_scores_are_mended(dtype, lead, target):
+    """A lead that leaves the other keys nothing, and an ordinary one on top of a common part."""
+    case = LED.but(dtype=dtype, heads=1, head_dim=64)
+    assert_mended(make_inputs(case.but(first_key_lead=lead), target.device), target)
+    if dtype != torch.float16:  # There the common part multiplies subnormal gradients.
+        inputs = make_inputs(case, target.device)
+        for name in ("q", "k"):
+            inputs.tensors[name].detach()[..., 1] = 128
+        assert_digits_are_kept(inputs, run(inputs, target.backend))
+
+
+@pytest.mark.parametrize(("dtype", "lead"), HUGE, ids=str)
+def test_with_huge_scores(fused_target, dtype, lead):
+    assert_huge_scores_are_mended(dtype, lead, fused_target)
+
+
+@pytest.mark.parametrize(("dtype", "lead"), HUGE, ids=str)
+def test_with_huge_scores_after_tritons_kernels(triton_target, dtype, lead):
+    assert_huge_scores_are_mended(dtype, lead, triton_target)
 
 
 @pytest.mark.parametrize("as_block_mask", [False, True])

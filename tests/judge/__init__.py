@@ -5,12 +5,14 @@
 
 from .accuracy import (
     assert_accurate,
+    assert_digits_are_kept,
     assert_ran,
     assert_result,
     assert_served_result,
     check,
     deterministic_mode,
     run,
+    served_dropout,
     unwritten_is_nan,
 )
 from .case import Case
@@ -25,6 +27,7 @@ __all__ = [
     "Inputs",
     "Target",
     "assert_accurate",
+    "assert_digits_are_kept",
     "assert_ran",
     "assert_result",
     "assert_served_result",
@@ -34,5 +37,6 @@ __all__ = [
     "make_inputs",
     "paged",
     "run",
+    "served_dropout",
     "unwritten_is_nan",
 ]

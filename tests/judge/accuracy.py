@@ -115,8 +115,17 @@ def assert_result(inputs, results, keep=None, rescale=None, context=""):
     assert_accurate(results, true, plain, case.dtype, zeros, f"{case} {context}")
 
 
-def assert_served_result(inputs, results, calls):
-    """Judges results with the dropout mask and rescaling of the backend that ran the forward."""
+def assert_digits_are_kept(inputs, results, keep=None, rescale=None):
+    """For saturated rows, where plain PyTorch's error, and so the bound, is as large as dQ."""
+    true = formula.evaluate(inputs, torch.float64, keep, rescale or 1.0)
+    least = torch.finfo(inputs.case.dtype).smallest_normal / 16
+    for name in {"dq", "dk", "dbias"} & set(results):
+        error = (results[name] - true[name]).abs().max()
+        assert error < 0.02 * true[name].abs().max() + least, f"{name} of {inputs.case}"
+
+
+def served_dropout(inputs, calls):
+    """The mask and rescaling of the backend that ran the forward."""
     keep = rescale = None
     if (dropout := inputs.case.dropout) and calls[0].backend in FUSED:
         keep = te.dropout_mask(
@@ -126,9 +135,18 @@ def assert_served_result(inputs, results, calls):
             backend=calls[0].backend,
             kernel=calls[0].kernel,
         )
+        rescale = formula.dropout_rescale(dropout)
         if calls[0].kernel.startswith("ck_fwd"):
             rescale = formula.dropout_rescale(dropout, draws=256)
-    assert_result(inputs, results, keep, rescale, f"on {[call.kernel for call in calls]}")
+            # Its mask counts from a sequence's first token, also under a padding mask.
+            for n, *sides in inputs.sequences:
+                keep[n] = keep[n].roll([int(side.pair_index[:1].sum()) for side in sides], (1, 2))
+    return keep, rescale
+
+
+def assert_served_result(inputs, results, calls):
+    context = f"on {[call.kernel for call in calls]}"
+    assert_result(inputs, results, *served_dropout(inputs, calls), context)
 
 
 def check(case, target, inputs=None):

@@ -8,7 +8,7 @@ from pathlib import Path
 import emulation
 import pytest
 import torch
-from judge import assert_served_result, make_inputs, run
+from judge import assert_digits_are_kept, assert_served_result, make_inputs, run, served_dropout
 from library_cases import (
     BIAS,
     CAUSAL,
@@ -133,6 +133,14 @@ def test_huge_scores_under_its_dropout():
 def test_dropout_with_a_dominant_key(dropout, owner):
     inputs = with_a_sink(make_inputs(PLAIN.but(dropout=dropout), "cpu"), 16)
     assert whose(served(inputs.case, None, inputs)) == [owner] * 2
+
+
+def test_dropout_with_saturated_rows():
+    inputs = make_inputs(DROPOUT.but(first_key_lead=24, sharpness=2), "cpu")
+    with te.record_attention() as calls:
+        results = run(inputs, None)
+    assert whose([call.kernel for call in calls]) == ["AMD's"] * 2
+    assert_digits_are_kept(inputs, results, *served_dropout(inputs, calls))
 
 
 def test_bad_offsets_fail_an_assertion():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from groups import MODES, assert_fused, context_group, grid
-from judge import Case, assert_result, make_inputs, unwritten_is_nan
+from judge import Case, assert_digits_are_kept, assert_result, make_inputs, unwritten_is_nan
 from ranks import on_devices
 
 import transformer_engine_rocm.pytorch as te
@@ -182,6 +182,32 @@ def test_a_few_sharp_rows_get_the_outputs_residual(ranks, dtype):
 def test_a_dominant_key_with_the_others_on_another_rank(ranks):
     case = Case(torch.float32, batch=1, heads=1, queries=16, first_key_lead=9)
     ranks(2).run(judge, [case], "p2p", "cpu")
+
+
+def judge_saturated(cases, mode, device):
+    for number, case in enumerate(cases):
+        inputs = padded_inputs(case, device)
+        if not case.first_key_lead:  # Each query picks out another key.
+            q, k = (inputs.tensors[name].detach() for name in ("q", "k"))
+            k *= 8 / k.norm(dim=-1, keepdim=True)
+            q.copy_(2.5 * k[:, torch.arange(case.queries) * 7 % case.queries])
+        results, calls = attend(inputs, mode, context_group(mode))
+        assert_fused(calls, device)
+        if number % dist.get_world_size() == dist.get_rank():
+            assert_result(inputs, results, context=mode)
+            assert_digits_are_kept(inputs, results)
+
+
+@pytest.mark.parametrize("mode", ["p2p", "all_gather", "a2a+p2p"])
+def test_saturated_rows_keep_their_digits(ranks, mode, device):
+    led = BASE.but(heads=2, queries=48, first_key_lead=24, sharpness=2)
+    scattered = Case(batch=1, heads=2, queries=48)
+    kinds = [led, led.but(softmax_type="learnable", format="sbhd"), scattered]
+    kinds += [led.but(format="thd", mask_type="padding", softmax_type="off-by-one", batch=3)]
+    kinds += [led.but(bias_type="post_scale_bias")] * (mode != "a2a+p2p")
+    dtypes = (torch.float16, torch.bfloat16, torch.float32)
+    cases = [kind.but(dtype=dtype, seed=n) for kind in kinds for n, dtype in enumerate(dtypes * 2)]
+    ranks(4).run(judge_saturated, cases, mode, device)
 
 
 def weigh_huge_scores(device):

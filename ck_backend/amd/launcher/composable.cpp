@@ -20,7 +20,7 @@ constexpr int64_t kBlocksPerLaunch = 1024;
 constexpr int64_t kMaxAccumulators = 8;
 
 void check_dropout(const Problem& problem, Reasons& reasons) {
-  const double applied = 1 - static_cast<double>(kept_draws(problem)) / kDraws;
+  const double applied = 1 - static_cast<double>(kept_draws(problem)) / kByteDraws;
   const double allowed = kDropoutTolerance * std::min<double>(problem.dropout, 1 - problem.dropout);
   reasons.refuse_if(applied == 1 || std::abs(applied - problem.dropout) > allowed,
                     "drops in steps of 1/256 below 1, and none is close to ", problem.dropout);

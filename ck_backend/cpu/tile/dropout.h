@@ -2,6 +2,7 @@
 // keys j, j + 1, j + 8 and j + 9 of a 16 x 16 block, which is what one GPU thread holds.
 #pragma once
 
+#include "core/dropout.h"
 #include "tile/operands.h"
 #include "work/threads.h"
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from aotriton.kernels.amd_dropout import Dropout, amds_kept_pairs
+from aotriton.kernels.pairs import any_of
 from aotriton.kernels.softmax import LOG2_E, before_any_key, finish, recompute_weights, take_in
 
-from .dropout import Dropout, kept_pairs
 from .fixup_kernels import Results, Sinks, default_slope, sink_of
 from .offsets import PaddingMask, is_unmarked
 from .rows import (
@@ -108,11 +109,6 @@ def _tile(span: Span, mask: PaddingMask, first: tl.tensor, ROWS: tl.constexpr) -
 
 
 @triton.jit
-def _any(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32)) > 0
-
-
-@triton.jit
 def _left_out(
     call: Call, span: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr
 ) -> Tile:
@@ -184,7 +180,8 @@ def _scores(
 def _kept(call: Call, head: tl.tensor, queries: Tile, keys: Tile) -> tl.tensor:
     kept = tl.full((TILE, TILE), 1.0, tl.float32)
     if present(call.dropout.rng_state):
-        kept = kept_pairs(call.dropout, head, queries.positions, keys.positions).to(tl.float32)
+        at_pairs = (tl.program_id(2), head, queries.positions, keys.positions)
+        kept = amds_kept_pairs(call.dropout, *at_pairs).to(tl.float32)
     return kept
 
 
@@ -199,7 +196,7 @@ def redo_forward(call: Call, sinks: Sinks) -> None:
         queries = _left_out(call, query_span, head, first, TILE)
         _, rows, wanted = queries
         begin, end = _band(call.queries, query_span, key_span, first)
-        for channel in range(0, tl.where(_any(wanted), channels, 0), CHANNELS):
+        for channel in range(0, tl.where(any_of(wanted), channels, 0), CHANNELS):
             running, sums = before_any_key(TILE), tl.zeros((TILE, CHANNELS), tl.float32)
             for first_key in range(begin, end, TILE):
                 keys = _tile(key_span, call.key_mask, first_key, TILE)
@@ -224,7 +221,7 @@ def _reached(
     positions, rows, wanted = queries
     wanted &= tl.load(at(of_head(call.results.lse, head), rows), mask=wanted) != float("-inf")
     sizes = tl.abs(_load_or_zero(gradients.d_lse, head, queries))
-    for channel in range(0, tl.where(_any(wanted), call.results.channels, 0), CHANNELS):
+    for channel in range(0, tl.where(any_of(wanted), call.results.channels, 0), CHANNELS):
         d_out = _load(of_head(gradients.d_out, head), queries, channel, call.results.channels)
         sizes += tl.sum(tl.abs(d_out.to(tl.float32)), 1)
     return Tile(positions, rows, wanted & ~(sizes == 0))
@@ -283,7 +280,7 @@ def _redo_queries(
     first: tl.tensor,
 ) -> None:
     queries = _reached(call, gradients, query_span, head, first)
-    if _any(queries.wanted):
+    if any_of(queries.wanted):
         diagonal = _diagonal(call.queries, query_span, key_span)
         begin, end = _band(call.queries, query_span, key_span, first)
         delta = _delta(call, gradients, head, queries)
@@ -320,7 +317,7 @@ def _redo_keys(
         for head in range(tl.program_id(1) * call.group, (tl.program_id(1) + 1) * call.group):
             for first_query in range(begin, end, TILE):
                 queries = _reached(call, gradients, query_span, head, first_query)
-                if _any(queries.wanted):
+                if any_of(queries.wanted):
                     delta = _delta(call, gradients, head, queries)
                     weights, d_scores = _differentiate(
                         call, gradients.d_out, head, queries, keys, diagonal, delta
@@ -343,7 +340,7 @@ def redo_backward(call: Call, gradients: Gradients) -> None:
     for head in range(first_head, first_head + call.group):
         for first in range(0, query_span.length, SCANNED_ROWS):
             is_left_out |= _left_out(call, query_span, head, first, SCANNED_ROWS).wanted
-    if _any(is_left_out):
+    if any_of(is_left_out):
         own_first, step = tl.program_id(0) * TILE, tl.num_programs(0) * TILE
         for head in range(first_head, first_head + call.group):
             for first in range(own_first, query_span.length, step):

@@ -71,16 +71,21 @@ class RunningSoftmax:
         elif problem.softmax_type == "off-by-one":
             self.level.zero_()
         self.total = (self.level > -math.inf).float()
+        self.heaviest = self.total.clone()  # The largest part of it that one block has given
 
     def add(self, rows: Rows, out: Tensor, statistics: Tensor) -> None:
         lse, lse_residual = statistics[0], statistics[1]
         out = _unrounded(out, statistics, self.problem)
-        level, total = (each.narrow(2, rows.first, rows.size) for each in (self.level, self.total))
+        level, total, heaviest = (
+            each.narrow(2, rows.first, rows.size)
+            for each in (self.level, self.total, self.heaviest)
+        )
         # Finite even where a row has seen no key yet, so that no difference is NaN.
         new_level = torch.maximum(level, lse).clamp_(min=_LOWEST)
         decay, weight = (level - new_level).exp_(), (lse - new_level).add_(lse_residual).exp_()
         level.copy_(new_level)
         total.mul_(decay).add_(weight)
+        heaviest.mul_(decay).clamp_(min=weight)
         weighted = self.weighted.narrow(AXES[self.format][2], rows.first, rows.size)
         weighted.mul_(per_row(decay, self.format)).addcmul_(out, per_row(weight, self.format))
 
@@ -101,14 +106,25 @@ class RunningSoftmax:
         return out, statistics
 
 
+def out_dot_d_out(problem: Problem, out: Tensor, statistics: Tensor, d_out: Tensor) -> Tensor:
+    """As [b, h, s], like a statistic."""
+    out = _unrounded(out, statistics, problem)
+    # Padding has a zero output, and may have any gradient.
+    sums = (out.float() * d_out).masked_fill_(out == 0, 0).sum(-1)
+    if problem.q_format == "thd":
+        return sums.T[None]
+    return sums.movedim(AXES[problem.q_format], (0, 1, 2))
+
+
+def sink_share(problem: Problem, statistics: Tensor) -> Tensor:
+    lse, lse_residual = statistics[0], statistics[1]
+    if problem.softmax_type == "vanilla":
+        return torch.zeros_like(lse)
+    sinks = 0 if problem.softmax_offset is None else problem.softmax_offset[:, None]
+    return (sinks - lse - lse_residual).exp_().masked_fill_(lse.isinf(), 0)
+
+
 def sink_gradient(problem: Problem, out: Tensor, statistics: Tensor, d_out: Tensor) -> Tensor:
     """The part of it that comes from this rank's queries."""
-    assert problem.softmax_offset is not None
-    lse, lse_residual = statistics[0], statistics[1]
-    out = _unrounded(out, statistics, problem)
-    share = (problem.softmax_offset[:, None] - lse - lse_residual).exp_()
-    share.masked_fill_(lse.isinf(), 0)
-    # Padding has a zero output, and may have any gradient.
-    delta = (out.float() * d_out).masked_fill_(out == 0, 0).sum(-1, keepdim=True)
-    by_row = (per_row(share, problem.q_format) * delta).movedim(AXES[problem.q_format][1], 0)
-    return -by_row.flatten(1).sum(1)
+    delta = out_dot_d_out(problem, out, statistics, d_out)
+    return -(sink_share(problem, statistics) * delta).sum((0, 2))

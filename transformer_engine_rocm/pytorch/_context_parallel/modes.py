@@ -12,7 +12,8 @@ from ..distributed._agreement import require_agreement, sharing_errors
 from ..distributed._collectives import Group, all_gather, all_reduce
 from ..distributed._groups import ContextGroups
 from ..distributed._split import rows_of_all_ranks
-from .blockwise import attend_blockwise, block_problem
+from .blocks import block_problem
+from .blockwise import attend_blockwise
 from .exchange import Exchange, Gather, Ring
 from .heads import share_of_slopes
 from .layout import Layout, packed_offsets, read_layout, resized
@@ -45,6 +46,8 @@ def attend(problem: Problem, context: ContextGroups, comm_type: str) -> Result:
         if isinstance(exchange, Ring):
             size = context.size
             inner = inner._replace(bias=_by_rank(inner.bias, size), mask=_by_rank(inner.mask, size))
+        if exchange is not None:
+            inner = inner._replace(wants_lse=_splits_rows(inner, exchange))
         _require_kernels(inner, head_group, exchange)
     require_agreement(context.groups, _describe(problem, layout, comm_type))
 
@@ -137,6 +140,13 @@ def _exchange(problem: Problem, layout: Layout, group: Group, comm_type: str) ->
     rows = row_count(problem.k, problem.kv_format)
     by_rank = rows_of_all_ranks(rows, group.size(), packed_offsets(problem)[1], problem.k.device)
     return Gather(group, row_axis, plan_gathered(*share), by_rank)
+
+
+def _splits_rows(problem: Problem, exchange: Exchange) -> bool:
+    """Whether a row's weight can lie in several blocks. A sink counts as one."""
+    window = (problem.window_left, problem.window_right)
+    looks_ahead = window != UNMASKED and problem.window_right != 0
+    return isinstance(exchange, Ring) or looks_ahead or problem.softmax_type != "vanilla"
 
 
 def _by_rank(pairs: torch.Tensor | None, size: int) -> torch.Tensor | None:
