@@ -159,17 +159,40 @@ def test_a_mask_made_under_a_transform_is_kept_until_it_changes():
     assert expected == [4, 0]
 
 
-def test_a_rule_may_read_what_vmap_maps():
-    limits, held = torch.tensor([3, 5]), [2]
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_rule_may_read_what_vmap_maps(mode):
+    held = [2]
+    calls, rule = counted(lambda b, h, i, j: j % held[0] == 0)
+    mask, q = block_mask(rule, "cpu"), qkv("cpu")[0].detach()
+
+    def attend(limit, form=lambda *_: mask):
+        held[0] = limit.clone()
+        first = two_layers(q, form(rule, "cpu"))
+        held[0] += 1
+        return first + two_layers(q, form(rule, "cpu"))
+
+    for limits in ([3, 5], [7, 9, 4]):
+        with mode():
+            expected = torch.stack([attend(limit, dense) for limit in torch.tensor(limits)])
+            calls.clear()
+            torch.testing.assert_close(torch.vmap(attend)(torch.tensor(limits)), expected)
+        assert len(calls) == 2 * 2
+
+
+def test_the_tiles_of_one_vmap_do_not_serve_the_next():
+    held = [2]
     mask, q = block_mask(lambda b, h, i, j: j % held[0] == 0, "cpu"), qkv("cpu")[0].detach()
 
     def attend(limit, form=lambda *_: mask):
         held[0] = limit
-        return two_layers(q, form(mask.mask_mod, "cpu"))
+        loss = two_layers(q, form(mask.mask_mod, "cpu"))
+        held[0] = 2  # The next limit may now get this one's address.
+        return loss
 
-    for each in (limits, limits + 4):
-        expected = torch.stack([attend(limit, dense) for limit in each])
-        torch.testing.assert_close(torch.vmap(attend)(each), expected)
+    with torch.inference_mode():
+        limits = torch.arange(3, 23)
+        expected = torch.stack([attend(limit, dense) for limit in limits])
+        torch.testing.assert_close(torch.vmap(attend, chunk_size=2)(limits), expected)
 
 
 def test_inference_tensors_are_compared_on_the_cpu():

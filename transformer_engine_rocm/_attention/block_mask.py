@@ -62,11 +62,13 @@ def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
         stamps = stamps_of((*lists, *read.given))
         tiles = evaluate(mask, pairs, planes, stamps is None or capture is not None)
     plain = Tiles(*(derivative_layers(each)[-1] for each in tiles))
-    if stamps is None or any(map(is_wrapped, plain)):  # Such as those of a rule under vmap
+    # Tiles that belong to a vmap last as long as the rule reads the tensors that it maps.
+    is_mapped = any(is_wrapped(derivative_layers(each)[-1]) for each in read.given)
+    if stamps is None or (any(map(is_wrapped, plain)) and not is_mapped):
         return tiles
     # What the rule itself changes, such as a count of its calls, is no input.
     variables = dict(before.items() & variables_of(mask.mask_mod, names).items())
-    kept[use] = _Kept(plain, capture, lists, names, variables, stamps)
+    kept[use] = _Kept(plain, capture, lists, names, variables, stamps, read.given)
     return plain
 
 
@@ -95,6 +97,7 @@ class _Kept(NamedTuple):
     names: set[str]
     variables: Variables
     stamps: list[Stamp]  # Of the lists, and of what the rule reads
+    read: list[Tensor]  # While these live, no other tensor gets one of their ids.
 
     def is_current(self, mask: "BlockMask", lists: tuple[Tensor, ...]) -> bool:
         # A variable is gone only if its owner has changed too.

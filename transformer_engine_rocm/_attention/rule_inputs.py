@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._base.internals import derivative_layers, is_batched, pytree, version_of
+from .._base.internals import pytree, transform_depth, transform_layers, version_of
 
 # A variable's value or id, under its owner's id and its name. It keeps no object alive, because a
 # rule's module often holds the mask.
@@ -31,11 +31,12 @@ _PARTS: dict[type, tuple[str, ...]] = {
 
 
 class TensorsRead(TorchFunctionMode):
-    """Collects the tensors that were not made under it."""
+    """Collects the tensors that were not made under it, nor by a `vmap` within it."""
 
     def __init__(self) -> None:
         self.given: list[Tensor] = []
         self._known: dict[int, object] = {}
+        self._depth = transform_depth()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -43,7 +44,7 @@ class TensorsRead(TorchFunctionMode):
         for each in pytree.tree_leaves((args, kwargs)):
             if isinstance(each, Tensor) and id(each) not in self._known:
                 self._known[id(each)] = each
-                self.given += [each] * (not is_batched(each))
+                self.given += [each] * (transform_depth(each) <= self._depth)
         result = function(*args, **(kwargs or {}))
         self._known |= {id(each): each for each in pytree.tree_leaves(result)}
         return result
@@ -61,15 +62,17 @@ class Stamp(NamedTuple):
 
 def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp] | None:
     """None if telling whether they have changed would mean waiting for a GPU."""
-    layers = [layer for tensor in tensors for layer in derivative_layers(tensor)]
+    layers = [layer for tensor in tensors for layer in transform_layers(tensor)]
     if any(each.is_inference() and not each.is_cpu for each in layers):
         return None
-    return [
-        Stamp(
-            each, derivative_layers(each.clone())[-1] if each.is_inference() else version_of(each)
-        )
-        for each in layers
-    ]
+    return [_stamp(each) for each in layers]
+
+
+def _stamp(tensor: Tensor) -> Stamp:
+    if not tensor.is_inference():
+        return Stamp(tensor, version_of(tensor))
+    innermost = transform_layers(tensor)[-1]
+    return Stamp(innermost, transform_layers(innermost.clone())[-1])
 
 
 def variables_of(rule: object, names: set[str]) -> Variables:

@@ -25,7 +25,6 @@ current_backward = torch._C._current_graph_task_id
 disable_dynamo = _disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_batched = torch._C._functorch.is_batchedtensor
 is_deterministic = torch._C._get_deterministic_algorithms
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 is_jit_tracing = torch._C._is_tracing
@@ -116,6 +115,21 @@ def derivative_layers(tensor: Tensor) -> list[Tensor]:
     while torch._C._functorch.is_gradtrackingtensor(layers[-1]):
         layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
     return layers
+
+
+def transform_layers(tensor: Tensor) -> list[Tensor]:
+    """The same for the wrappers of any transform."""
+    layers = [tensor]
+    while is_wrapped(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def transform_depth(tensor: Tensor | None = None) -> int:
+    """How many transforms are running, or were when the tensor got its outermost wrapper."""
+    if tensor is None:
+        return torch._C._functorch.maybe_current_level() or 0
+    return torch._C._functorch.maybe_get_level(tensor)
 
 
 def has_tracing_mode() -> bool:
