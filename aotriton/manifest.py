@@ -137,9 +137,10 @@ def helper_images(architecture: str) -> Iterator[Image]:
         yield helper("bwd_preprocess", "aligned", dtype, _ALIGNED, rows_by_channels)
     for dtype in (*_HALF, "fp32"):
         yield helper("bwd_preprocess", "general", dtype, _EVERYTHING, rows_by_channels)
-    for dtype in _HALF:
-        yield helper("find_saturation", "aligned", dtype, _ALIGNED, Tiling(64, 64, 8, 1))
+    # These two must round a score alike, and so have the same tiles.
     for kernel in ("find_saturation", "mend_saturation"):
+        for dtype in _HALF:
+            yield helper(kernel, "aligned", dtype, _ALIGNED, Tiling(64, 64, 8, 1))
         for dtype in (*_HALF, "fp32"):
             yield helper(kernel, "general", dtype, _EVERYTHING, Tiling(32, 32, 8, 1))
     for dtype in _HALF:

@@ -131,11 +131,14 @@ def _record_dominant_keys(
     is_huge = _is_huge(lse)
     own_lse, own_residual = own_statistics(p, queries, key_span, any_of(counted | is_huge), IMAGE)
     is_same = (counted | is_huge) & (tl.abs(own_lse - lse) < tl.abs(lse) * LSE_ROUNDING)
-    lse, residual = tl.where(is_same, own_lse, lse), tl.where(is_same, own_residual, residual)
-    queries = Queries(tile, head, lse, residual)
+    own_lse, own_residual = (
+        tl.where(is_same, own_lse, lse),
+        tl.where(is_same, own_residual, residual),
+    )
+    queries = Queries(tile, head, own_lse, own_residual)
     d_lse = load_or_zero(p.d_lse, tile, head)
     delta = out_dot_d_out(p, tile, head, IMAGE) - d_lse
-    total = recompute_weights(sink_of(p, head), 1.0, lse, residual, IMAGE)
+    total = recompute_weights(sink_of(p, head), 1.0, own_lse, own_residual, IMAGE)
     by_sum = d_lse + total * delta
     by_formula, top, spread = tl.zeros_like(delta), tl.zeros_like(delta), tl.zeros_like(delta)
     band = keys_seen_by(p, tile, key_span, IMAGE)
@@ -151,13 +154,17 @@ def _record_dominant_keys(
 
     # Under context parallelism a call lacks some of a row's keys, and the sum their gradients.
     is_whole = tl.abs(by_sum - by_formula) <= rounding
+    share = tl.where(
+        is_same, recompute_weights(own_lse, 1.0, lse, residual - own_residual, IMAGE), 1.0
+    )
     if IMAGE.dtype != "fp32":  # AMD's forwards can leave more rounding than that.
-        is_whole |= ~is_huge & (tl.abs(1 - total) < 1 - WHOLE_IN_16_BITS)
+        is_whole |= ~is_huge & (tl.abs(1 - total * share) < 1 - WHOLE_IN_16_BITS)
     _await_earlier_kernels(IMAGE)
-    tl.store(_records(p, queries), delta, mask=tile.is_token)
-    tl.store(_records(p, queries) + 1, tl.where(is_whole, by_sum, by_formula), mask=tile.is_token)
-    tl.store(_records(p, queries) + 2, lse, mask=tile.is_token)
-    tl.store(_records(p, queries) + 3, residual, mask=tile.is_token)
+    records = _records(p, queries)
+    tl.store(records, delta, mask=tile.is_token)
+    tl.store(records + 1, tl.where(is_whole, by_sum, by_formula * share), mask=tile.is_token)
+    tl.store(records + 2, tl.where(is_whole, own_lse, lse), mask=tile.is_token)
+    tl.store(records + 3, tl.where(is_whole, own_residual, residual), mask=tile.is_token)
 
     is_fit = (total > DOMINANT_WEIGHT) & (tl.abs(by_sum) < float("inf"))
     stops = counted & (_is_witness(spread, IMAGE) | ~is_fit)

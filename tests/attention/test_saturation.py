@@ -2,8 +2,18 @@
 
 import pytest
 import torch
-from judge import Case, Target, assert_digits_are_kept, check, make_inputs, run, served_dropout
+from judge import (
+    Case,
+    Target,
+    assert_digits_are_kept,
+    assert_ran,
+    check,
+    make_inputs,
+    run,
+    served_dropout,
+)
 
+import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm.pytorch.cpp_extensions import fused_attn_bwd, fused_attn_fwd
 
 # The other keys have about a hundred-thousandth, and a few rows have most of the gradient.
@@ -115,3 +125,16 @@ def test_a_faint_key_of_another_block_still_counts(device):
     _, d_k, *_ = fused_attn_bwd(*first, out, d_out, q.dtype, None, aux, None, **options)
     faint = torch.sigmoid(torch.tensor(-12.0))
     torch.testing.assert_close(d_k[0], torch.full_like(d_k[0], -16 * faint), rtol=0.1, atol=0)
+
+
+def test_another_block_keeps_its_share_of_the_weight(triton_target):
+    """Its weight of 1e-4 could pass for the rounding of a log-sum-exp of 120."""
+    q, d_out = torch.ones(2, 1, 1, 1, 16, device=triton_target.device)
+    k, v = torch.cat([30 * q, 0 * q, 27.75 * q]), torch.cat([q, q, 5 * q])
+    options = {"qkv_layout": "sbhd_sbhd_sbhd", "attn_mask_type": "no_mask"}
+    with te.record_attention() as calls:
+        out, aux = fused_attn_fwd(True, 1, 3, None, None, q, k, v, q.dtype, None, **options)
+        first = (1, 2, None, None, q, k[:2], v[:2])
+        _, _, d_v, *_ = fused_attn_bwd(*first, out, d_out, q.dtype, None, aux, None, **options)
+    assert_ran(calls, "aotriton")
+    torch.testing.assert_close(d_v[0], torch.sigmoid(9 * q[0]), rtol=2e-5, atol=0)

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.xdist_group("ranks")
 
 
 def attend(mode="p2p", rows=4, keys=None, heads=3, dtype=torch.float32, **arguments):
-    options = {name: arguments.pop(name) for name in ("backend",) if name in arguments}
+    options = {
+        name: arguments.pop(name) for name in ("backend", "softmax_type") if name in arguments
+    }
     module = te.DotProductAttention(
         heads, 8, cp_group=context_group(mode), cp_comm_type=mode, **options
     )
@@ -70,6 +72,9 @@ MISTAKES = {
     r"Rank 0 has q, k and v of \[4, .*rank 1 has .*\[6, ": lambda: attend(rows=on_rank_one(6, 4)),
     "dtype=torch.float32.*dtype=torch.float16": lambda: attend(
         "a2a+p2p", dtype=on_rank_one(torch.float16, torch.float32)
+    ),
+    "softmax_type=vanilla.*softmax_type=off-by-one": lambda: attend(
+        "all_gather", softmax_type=on_rank_one("off-by-one", "vanilla")
     ),
     "dtype torch.int32": lambda: attend(dtype=on_rank_one(torch.int32, torch.float32)),
     "cp_comm_type=p2p.*cp_comm_type=a2a": lambda: attend(on_rank_one("a2a", "p2p")),

@@ -185,6 +185,7 @@ def _describe(problem: Problem, layout: Layout, comm_type: str) -> str:
         "qkv_format": problem.q_format,
         "dtype": problem.q.dtype,
         "window": (problem.window_left, problem.window_right),
+        "softmax_type": problem.softmax_type,
         "return_max_logit": problem.wants_row_max,
         "needs a backward": problem.needs_backward,
         "requires_grad": [problem.needs_backward and each.requires_grad for each in inputs],
