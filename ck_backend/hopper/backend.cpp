@@ -82,7 +82,8 @@ bool lists_outgrow_tokens(const Problem& p) {
 // Taller tiles waste more at the ends of sequences and at the edges of a window.
 bool suits_tall_tiles(const Problem& p) {
   constexpr int64_t kLeastRows = 1024;
-  return p.queries.max_length >= kLeastRows && window_reach(p.window_left) >= kLeastRows;
+  const int64_t mean_reach = p.queries.max_length / (p.window_right < 0 ? 1 : 2);
+  return mean_reach >= kLeastRows && window_reach(p.window_left) >= kLeastRows;
 }
 
 const Image* image_for(const Call& call) {
@@ -194,8 +195,8 @@ class HopperBackend final : public Backend {
     const Image* image = image_for(call);
     if (!image) return {{describe_missing_image(call.problem)}, {}, 0};
     if (decodes(call)) return plan_of(DecodeLaunch(call.problem, *image, nullptr), *image);
-    if (is_fp8(call.problem)) return plan_of(Rounds<Fp8Launch>(call, *image).largest(), *image);
-    return plan_of(Rounds<Launch>(call, *image).largest(), *image);
+    if (is_fp8(call.problem)) return plan_of(Rounds<Fp8Launch>(call, *image), *image);
+    return plan_of(Rounds<Launch>(call, *image), *image);
   }
 
   void launch(const Call& call, void* workspace, void* stream) const override {

@@ -11,14 +11,15 @@ template <typename PassLaunch>
 class Rounds {
  public:
   Rounds(const Call& call, const Image& image)
-      : call_(call), image_(image), size_(call.problem.batch) {
+      : call_(call), image_(image), size_(call.problem.batch), largest_(measure(size_)) {
     const size_t allowed = std::max(kTimesTheTokens * token_bytes(), kAlwaysAllowed);
-    if (bytes_for(size_) <= allowed) return;
-    const size_t fixed = bytes_for(1);
-    while (bytes_for(size_) - fixed > allowed) size_ = ceil_div(size_, 2);
+    if (largest_.bytes <= allowed) return;
+    const size_t fixed = measure(1).bytes;
+    while (largest_.bytes - fixed > allowed) largest_ = measure(size_ = ceil_div(size_, 2));
   }
 
-  PassLaunch largest() const { return launch_of({0, size_}, nullptr); }
+  size_t workspace_bytes() const { return largest_.bytes; }
+  int64_t most_tiles() const { return largest_.tiles; }
 
   void run(void* workspace, void* stream) const {
     for (int32_t first = 0, batch = call_.problem.batch; first < batch; first += size_)
@@ -27,6 +28,11 @@ class Rounds {
 
  private:
   static constexpr size_t kTimesTheTokens = 5, kAlwaysAllowed = 8 << 20;
+
+  struct Extent {
+    size_t bytes;
+    int64_t tiles;
+  };
 
   // Of Q, or of K where FP8 transposes that, in 16 bits.
   size_t token_bytes() const {
@@ -42,11 +48,15 @@ class Rounds {
     return {call_.problem, call_.pass, image_, round, workspace};
   }
 
-  size_t bytes_for(int32_t count) const { return launch_of({0, count}, nullptr).workspace_bytes(); }
+  Extent measure(int32_t count) const {
+    const PassLaunch launch = launch_of({0, count}, nullptr);
+    return {launch.workspace_bytes(), launch.most_tiles()};
+  }
 
   const Call& call_;
   const Image& image_;
   int32_t size_;  // sequences in a round
+  Extent largest_;
 };
 
 }  // namespace te_rocm::hopper

@@ -6,7 +6,7 @@ from judge import Case, Target, check, make_inputs, run
 
 import transformer_engine_rocm.pytorch as te
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 FEATURES = {
     "plain": {},
@@ -22,14 +22,6 @@ BUSY = Case(batch=6, heads=16, kv_heads=8, queries=450, mask_type="causal", shar
 PACKED = BUSY.but(format="thd", mask_type="padding_causal", gaps=True, spare_rows=150, keys=450)
 BIASED = BUSY.but(**FEATURES["bias"])
 HEADS = [(40, 40), (72, 80), (88, 96), (120, 104), (160, 128), (256, 200)]
-
-
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setenv("NVTE_BACKEND_TABLE", "0")
-    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    return Target("ck-v3", "cuda").or_skip()
 
 
 def assert_repeats(case):

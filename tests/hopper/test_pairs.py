@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judge import Case, Target, check, make_inputs, run
+from judge import Case, check, make_inputs, run
 
 pytestmark = pytest.mark.gpu
 
@@ -31,13 +31,6 @@ ALONE = {
     "a mask for each head": MASKED.but(mask_shape="1hqk"),
     "padding": GROUPED.but(mask_type="padding", padding="holes"),
 }
-
-
-@pytest.fixture
-def hopper():
-    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    return Target("ck-v3", "cuda").or_skip()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -9,12 +9,14 @@ LONG = Case(batch=1, heads=1, queries=1030, keys=200, gradients=(), lse=True, sh
 @pytest.mark.parametrize(
     ("case", "is_tall"),
     [
-        (LONG.but(mask_type="causal_bottom_right"), True),
+        (LONG.but(mask_type="causal_bottom_right", queries=2060), True),
+        (LONG.but(mask_type="causal", queries=2050, keys=700), True),
         (LONG.but(format="thd", mask_type="padding", batch=3, lengths_q=(1030, 0, 5)), True),
-        (LONG.but(mask_type="causal", window=(100, 0)), False),
+        (LONG.but(mask_type="causal", queries=2060, window=(100, 0)), False),
+        (LONG.but(mask_type="causal"), False),
         (LONG.but(queries=512), False),
     ],
-    ids=["long", "packed", "narrow window", "short"],
+    ids=["long", "across the diagonal", "packed", "narrow window", "short and causal", "short"],
 )
 def test_the_rule(hopper_target, case, is_tall):
     (forward,) = check(case, hopper_target)

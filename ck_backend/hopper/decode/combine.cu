@@ -138,7 +138,6 @@ __device__ void check_sequence(const DecodeParams& p, int batch) {
 // The first blocks each check a sequence. In the sweep, an assertion's call would cost registers.
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ DecodeParams p) {
-  await_earlier_kernels();
   if (blockIdx.x < p.checkers) return check_sequence(p, blockIdx.x);
   const Task task(p);
   const Part whole = join_records(p, task);

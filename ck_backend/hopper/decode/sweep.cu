@@ -162,7 +162,7 @@ class Consumer {
       if (p_.has_alibi) penalise_distance(scores, stretch, start);
       if (!is_interior(stretch, start)) hide_unseen(scores, stretch, start);
     }
-    softmax_.take_in(scores, p_.unit, p_.peak_slack);
+    softmax_.weigh<0, kStreamedRows>(scores, softmax_.aim(scores, p_.unit, p_.peak_slack));
     scores.pin();
     if (takes_turns) turns_.pass();
     softmax_.rescale(out_);

@@ -147,9 +147,9 @@ class Consumer {
     const float descale = descale_of(p_.fp8.v, batch, head / p_.heads_per_kv) * p_.dropout_rescale;
     const RowResult results[2] = {softmax_.finish(0, unit(), sink),
                                   softmax_.finish(1, unit(), sink)};
-    softmax_.write_statistics(p_, work(), first_row(), results, unit());
-    write_rows(out_, {results[0].normaliser * descale, results[1].normaliser * descale},
-               {p_.out, work().tile.queries, batch, head, first_row(), 0, p_.head_dim_v},
+    const Destination to{p_.out, work().tile.queries, batch, head, first_row(), 0, p_.head_dim_v};
+    softmax_.write_statistics(p_, to, results, unit());
+    write_rows(out_, {results[0].normaliser * descale, results[1].normaliser * descale}, to,
                shared_.staging, consumer_, WideFormat{p_.is_fp16});
   }
 

@@ -33,6 +33,11 @@ __device__ inline float2 unpack(uint32_t pair) {
 #endif
 }
 
+__device__ inline uint32_t multiply_bf16(uint32_t pair, uint32_t factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
 // Turns the element type's minimum into -inf, which is the next bit pattern.
 __device__ inline uint32_t minimum_to_infinity(uint32_t pair) {
 #if IMAGE_IS_BF16

@@ -17,10 +17,27 @@ namespace {
 // Beside wider sums there are registers for only one tile of fp32 scores at a time.
 constexpr bool kIsCramped =
     kOfScores && kOfValues && kHeadDimQK + kHeadDimV > (kFeatures & kDropout ? 128 : 256);
+
+// Rounded factors give a pair of score gradients in one instruction, and leave more registers. The
+// other images measured no faster that way, and in fp16 a factor could overflow.
+constexpr bool kMultipliesPairs =
+    IMAGE_IS_BF16 && !(kFeatures & (kDropout | kBias)) &&
+    (kIsCramped || kStreamedRows > kWarpgroupRows || kHeadDimQK == 96 ||
+     (kHeadDimQK == 128 && kFeatures & (kAlibi | kSoftcap)));
 // Where registers are short, the scores' gradient is taken with the rounded weights.
-constexpr bool kKeepsExactWeights = !kIsCramped && kStreamedRows <= kWarpgroupRows;
+constexpr bool kKeepsExactWeights =
+    !kMultipliesPairs && !kIsCramped && kStreamedRows <= kWarpgroupRows;
 constexpr bool kPreloadsLse =
     kKeepsExactWeights && (kHeadDimQK <= 64 || (kFeatures & ~kMask) == kPlain);
+
+// The channels of K that stay in registers. If all do, so do those of V.
+constexpr int kHeldChannels = [] {
+  if (kStreamedRows == kWarpgroupRows && kHeadDimQK <= (kMultipliesPairs ? 96 : 80))
+    return kHeadDimQK;
+  if (!kMultipliesPairs || kHasMask) return 0;
+  return kIsCramped ? 16 : kFeatures & kAlibi && kHeadDimQK == 128 ? 64 : 32;
+}();
+constexpr bool kHoldsValues = kHeldChannels == kHeadDimQK;
 
 constexpr bool kStartsValuesEarly = kOfValues && !(kFeatures & kDropout);
 
@@ -38,8 +55,6 @@ constexpr bool kSweepsPart = false;
 
 // dQ is handed to the copy engine under the next step's first products, where that measured faster.
 constexpr bool kSendsLate = kOfValues && !kIsCramped && kHeadDimQK > 64;
-
-constexpr bool kHoldsOwnRows = kStreamedRows == kWarpgroupRows && kHeadDimQK <= 80;
 
 using Cursor = ConsumerCursor<true>;
 
@@ -64,9 +79,9 @@ class Consumer {
       if constexpr (kOfScores) {
         shared_.v().wait(tile_);
         values_.open(shared_.v()[tile_], first_row());
-        if constexpr (kHoldsOwnRows) shared_.v().release(tile_);
       }
       take_step<true>(at, --steps_left == 0);
+      if constexpr (kHoldsValues) shared_.v().release(tile_);
       if (kOfScores && tile_ > 0) shared_.finishers.confirm_added(tile_ - 1);
       while (steps_left > 0) {
         at.advance(p_);
@@ -121,7 +136,7 @@ class Consumer {
       accumulate_values_alone(weights, at);
     } else {
       differentiate(weights, d_scores, at);
-      if constexpr (!kHoldsOwnRows) shared_.v().release_if(is_last, tile_);
+      if constexpr (!kHoldsValues) shared_.v().release_if(is_last, tile_);
       if constexpr (kIsCramped || !kOfValues) {
         accumulate_queries_last<kIsFirst>(weights, d_scores);
       } else {
@@ -170,7 +185,11 @@ class Consumer {
     if (kSendsLate) send_staged();
     Hidden hidden;
     hidden.gather(p_.mask, work(), consumer_, at);
-    const uint32_t kept = kFeatures & kDropout ? draw_dropout(at) : 0;
+    PackedScores draws;
+    if constexpr (kFeatures & kDropout) {  // While the products run
+      draws = dropout_.draw<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
+      draws.pin();
+    }
     finish<kRunsBoth>(weights);
 
     if constexpr (kFeatures & kSoftcap) {
@@ -184,6 +203,11 @@ class Consumer {
       weigh(weights, at, preloaded, hidden, [](float, float, int, int) {});
     }
     const uint32_t whole = kFeatures & kDropout ? find_whole(weights) : 0;
+    if constexpr (kFeatures & kDropout) {  // A dropped weight is marked by its sign.
+      weights.for_each([&](float& weight, int half, int column) {
+        if (!dropout_.keeps(draws, half, column)) weight = -weight;
+      });
+    }
     packed_weights.round_from(weights);
     if constexpr (kStartsValuesEarly) start_value_gradient(packed_weights);
     const bool has_copy = !(kFeatures & kDropout) && statistics().has_copy;
@@ -196,30 +220,26 @@ class Consumer {
     } else {
       finish<kStartsValuesEarly>(d_weights);
     }
-    // A weight of 1 changes nothing, so this goes where it costs fewer registers.
-    if (!kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
-    d_weights.for_each([&](float& d_weight, int half, int column) {
-      float& weight = weights.at(half, column);
-      if constexpr (!kKeepsExactWeights) weight = packed_weights.at(half, column);
-      const bool is_kept = !(kFeatures & kDropout) || Scores::has_bit(kept, half, column);
-      if constexpr (kFeatures & kDropout)
-        d_weight = fmaf(d_weight, is_kept ? p_.dropout_rescale : 0, minus_delta(column));
-      d_weight *= weight;
-      if (!is_kept) weight = 0;
-    });
-    if constexpr (kFeatures & kDropout) {
-      packed_weights.round_from(weights);
-      packed_weights.pin();
-      mend_whole(d_weights, whole);
-    } else if (kKeepsExactWeights && kHasBias && has_copy) {
-      mend_copies(d_weights, packed_weights);
-    }
-    d_scores.round_from(d_weights);
-    // Where the mending stands decides whether ptxas spills, and a bias wants it earlier.
-    if (kKeepsExactWeights && !kHasBias && has_copy) {
-      mend_copies(d_weights, packed_weights);
+    if constexpr (kMultipliesPairs) {
+      d_scores.round_from(d_weights);
+      d_scores.multiply(packed_weights);
+    } else {
+      // A weight of 1 changes nothing, so the mending goes where it costs fewest registers.
+      if (kHasBias && !kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
+      d_weights.for_each([&](float& d_weight, int half, int column) {
+        const float weight =
+            kKeepsExactWeights ? weights.at(half, column) : packed_weights.at(half, column);
+        d_weight =
+            kFeatures & kDropout ? under_dropout(weight, d_weight, column) : d_weight * weight;
+      });
+      if constexpr (kFeatures & kDropout) {
+        packed_weights.clear_negatives();
+        mend_whole(d_weights, whole);
+      }
+      if (kHasBias && kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
       d_scores.round_from(d_weights);
     }
+    if (!kHasBias && has_copy) mend_rounded_copies(d_scores, packed_weights);
     if (kHasBias && p_.bias.gradient_sums) {
       const int slot = bias_slot(p_.bias, batch_, at.head, first_key_, at.start);
       const auto add = [&] { BiasGradientSums(p_.bias.gradient_sums, slot, warp_).add(d_weights); };
@@ -283,13 +303,15 @@ class Consumer {
     });
   }
 
-  // A bit for each of the thread's weights, drawn while the products run.
-  __device__ uint32_t draw_dropout(const Cursor& at) const {
-    static_assert(!(kFeatures & kDropout) || Scores::kSize <= 32);
-    return dropout_.bits<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
+  // A score's gradient. The sum doubles a kept weight, and cancels a dropped one.
+  __device__ float under_dropout(float marked_weight, float d_weight, int column) const {
+    const float weight = fabsf(marked_weight);
+    return fmaf(marked_weight + weight, d_weight * (0.5f * p_.dropout_rescale),
+                weight * minus_delta(column));
   }
 
   __device__ static uint32_t find_whole(Scores& weights) {
+    static_assert(!(kFeatures & kDropout) || Scores::kSize <= 32);
     uint32_t whole = 0;
     if (__any_sync(kWholeWarp, may_exceed(weights, {kWholeWeight, kWholeWeight}))) {
       weights.for_each([&](float& weight, int half, int column) {
@@ -309,11 +331,24 @@ class Consumer {
   }
 
   // The same without dropout, where the statistics can tell which rows to look at.
+  __device__ float mended(float d_score, const PackedScores& weights, int half, int column) const {
+    const float whole = statistics().whole_d_score[fragment_first_column() + column];
+    return weights.is_one(half, column) && !isnan(whole) ? whole : d_score;
+  }
+
   __device__ void mend_copies(Scores& d_scores, const PackedScores& weights) const {
     d_scores.for_each([&](float& d_score, int half, int column) {
-      const float whole = statistics().whole_d_score[fragment_first_column() + column];
-      if (weights.is_one(half, column) && !isnan(whole)) d_score = whole;
+      d_score = mended(d_score, weights, half, column);
     });
+  }
+
+  __device__ void mend_rounded_copies(PackedScores& d_scores, const PackedScores& weights) const {
+#pragma unroll
+    for (int i = 0; i < kStreamedRows / 4; ++i) {
+      const float2 pair = unpack(d_scores.pairs[i]);
+      d_scores.pairs[i] = pack(mended(pair.x, weights, i % 2, i / 2 * 8),
+                               mended(pair.y, weights, i % 2, i / 2 * 8 + 1));
+    }
   }
 
   // dQ goes to memory under the product for dK.
@@ -357,15 +392,13 @@ class Consumer {
   }
 
   __device__ void start_scores(Scores& scores) {
-    start_row_products<kHeadDimQK>(scores, keys_.operand(shared_.k()[tile_], first_row()),
-                                   shared_.q()[step_].corner());
+    keys_.start_products(scores, shared_.k()[tile_], first_row(), shared_.q()[step_].corner());
   }
 
   __device__ void start_weight_gradient(Scores& d_weights) {
     shared_.d_out().wait(step_);
-    start_row_products<kHeadDimV, kStartsFromDelta>(
-        d_weights, values_.operand(shared_.v()[tile_], first_row()),
-        shared_.d_out()[step_].corner());
+    values_.start_products<kStartsFromDelta>(d_weights, shared_.v()[tile_], first_row(),
+                                             shared_.d_out()[step_].corner());
   }
 
   __device__ void start_value_gradient(PackedScores& weights) {
@@ -429,8 +462,8 @@ class Consumer {
   int batch_, first_key_, diagonal_;
   int pending_slot_, staged_slot_ = -1;
   Visibility<kStreamedRows, true> visibility_;
-  OwnRows<kHeadDimQK, kHoldsOwnRows> keys_;
-  OwnRows<kHeadDimV, kHoldsOwnRows> values_;
+  OwnRows<kHeadDimQK, kHeldChannels> keys_;
+  OwnRows<kHeadDimV, kHoldsValues * kHeadDimV> values_;
   Fragment<kHeadDimQK> d_k_;
   Fragment<kHeadDimV> d_v_;
 };

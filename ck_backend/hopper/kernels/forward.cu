@@ -30,10 +30,26 @@ constexpr int kValueStages =
                       sizeof(ValueTile),
                   4);
 
-// As far as the main loop then spills no register.
-constexpr bool kHoldsQueries = kConsumers == 2 && kHeadDimQK <= (!kHasMask              ? 192
-                                                                 : kFeatures & kDropout ? 64
-                                                                                        : 128);
+// As far as nothing then spills.
+constexpr bool kHoldsQueries =
+    kConsumers == 2 && kHeadDimQK <= (kFeatures & kDropout && kStreamedRows > 64 ? 64 : 128);
+
+// The weighted sum ends well before the softmax. Awaiting it after these columns frees the
+// registers of its weights, and the new ones are rounded between the other exponentials.
+constexpr int kEarlyColumns = kStreamedRows / (kFeatures & kDropout ? 4 : 2);
+
+// Of three warpgroups, one often sees nothing of a query tile's last keys.
+constexpr bool kSitsOut = kConsumers == 3;
+
+// Where the softmax outlasts the products, turns measured slower; under dropout, faster.
+constexpr bool kTakesTurns = kConsumers == 3 || kFeatures & kDropout ||
+                             kHeadDimQK > (kFeatures & (kBias | kAlibi | kSoftcap) ? 128 : 96);
+
+struct NoTurns {
+  __device__ explicit NoTurns(int) {}
+  __device__ void wait() const {}
+  __device__ void pass() const {}
+};
 
 using QueryChannel = Channel<QueryTile, kOwnStages>;
 using KeyChannel = Channel<KeyTile, kStreamedStages>;  // The bias comes with the keys.
@@ -151,44 +167,39 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     if (!open_tile()) return;
-    start_products<false>();
-    weigh<false>();
-    weights_.round_from(scores_);
+    take_step<false, true>();
     out_.clear();
     while (true) {
       while (!keys_.is_done()) {
-        start_products<true>();
-        weigh<true>();
-        finish_sum(step_ - 2);
+        take_step<true, false>();
         softmax_.rescale(out_);
-        weights_.round_from(scores_);
       }
+      if constexpr (kSitsOut) sit_out();
       const OnlineSoftmax closed = softmax_;
       ++tile_;
       if (!open_tile()) break;
       softmax_ = {};
-      start_products<true>();
-      weigh<true>();
-      finish_sum(step_ - 2);
-      weights_.round_from(scores_);
+      take_step<true, true>();
       write_tile(closed);
       out_.clear();
     }
     start_sum();
-    finish_sum(step_ - 1);
+    finish_sum();
     write_tile(softmax_);
   }
 
  private:
+  using Draws = PackedFragment<kStreamedRows>;
+
   __device__ const Work& work() const { return shared_.work[tile_]; }
 
   __device__ bool open_tile() {
     shared_.q().wait(tile_);
     if (work().is_last) return false;
     queries_.open(shared_.q()[tile_], consumer_ * kWarpgroupRows);
-    if constexpr (kHoldsQueries) shared_.q().release(tile_);
     keys_ = {p_, work()};
     visibility_ = {work(), consumer_};
+    if constexpr (kSitsOut) stop_early(keys_);
     if constexpr (kFeatures & kAlibi) {
       slope_ = alibi_slope(p_, work().batch, work().head);
       const int diagonal = work().band.highest - p_.window_right;  // A padding mask moves it.
@@ -201,24 +212,44 @@ class Consumer {
     start_weighted_sum(out_, weights_, shared_.v()[step_ - 1].corner());
   }
 
-  __device__ void finish_sum(uint32_t step) {
+  __device__ void finish_sum() {
     finish<0>(out_, weights_);
-    release(shared_.v(), step);
+    release(shared_.v(), step_ - 1);
+  }
+
+  __device__ void stop_early(auto& keys) const {
+    const int first_row = work().tile.start + consumer_ * kWarpgroupRows;
+    const bool has_tokens = first_row < work().tile.queries.length;
+    keys.bound = min(keys.bound, has_tokens ? first_row + kWarpgroupRows + work().band.highest : 0);
+  }
+
+  // Keeps this warpgroup's turns for the rest of the tile, with weights of zero.
+  __device__ void sit_out() {
+    for (; keys_.start < work().band.end; keys_.advance(p_), ++step_) {
+      shared_.k().wait(step_);
+      turns_.wait();
+      start_sum();
+      turns_.pass();
+      release(shared_.k(), step_);
+      shared_.v().wait(step_);
+      finish_sum();
+      weights_ = {};
+    }
   }
 
   template <bool kWithSum>
   __device__ void start_products() {
     shared_.k().wait(step_);
     turns_.wait();
-    start_row_products<kHeadDimQK>(scores_,
-                                   queries_.operand(shared_.q()[tile_], consumer_ * kWarpgroupRows),
-                                   shared_.k()[step_].corner());
+    queries_.start_products(scores_, shared_.q()[tile_], consumer_ * kWarpgroupRows,
+                            shared_.k()[step_].corner());
     if constexpr (kWithSum) start_sum();
     turns_.pass();
   }
 
-  template <bool kWithSum>
-  __device__ void weigh() {
+  template <bool kWithSum, bool kIsFirst>
+  __device__ void take_step() {
+    start_products<kWithSum>();
     shared_.relay.hear(step_, keys_);
     HiddenPairs<kStreamedRows, false> hidden;
     hidden.gather(p_.mask, work(), consumer_, keys_);
@@ -227,51 +258,74 @@ class Consumer {
       shared_.bias_tiles[step_ % kStreamedStages].add_to<false>(scores_, p_.bias, consumer_);
     release(shared_.k(), step_);
     if constexpr (!kHoldsQueries) shared_.q().release_if(keys_.is_last(), tile_);
+    if constexpr (kHoldsQueries && kIsFirst) shared_.q().release(tile_);
 
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores_);
     if constexpr (kFeatures & kAlibi) apply_alibi(p_, scores_, slope_, level_key_ - keys_.start);
     if constexpr (!kHasMask) visibility_.apply(scores_, work(), consumer_, keys_.start);
     hidden.apply(scores_, keys_);
-    softmax_.take_in(scores_, p_.unit, p_.peak_slack);
-    if constexpr (kFeatures & kDropout) {
-      dropout_.for_each<kStreamedRows, false>(work().batch * p_.heads + work().head,
-                                              work().tile.start + consumer_ * kWarpgroupRows,
-                                              keys_.start, [&](int half, int column, bool is_kept) {
-                                                if (!is_kept) scores_.at(half, column) = 0;
-                                              });
-    }
-    // This wait is a loop, which also stops the assembler from finishing the sum before the
-    // softmax. No total is negative, but asking makes the exponentials come first.
+    const auto exponent = softmax_.aim(scores_, p_.unit, p_.peak_slack);
+    softmax_.weigh<0, kEarlyColumns>(scores_, exponent);
+    const Draws draws = draw_dropout();
+    await_values_after(draws);
+    if constexpr (kWithSum) finish_sum();
     scores_.pin();
-    shared_.v().wait(step_, __any_sync(kWholeWarp, softmax_.total[0] + softmax_.total[1] < 0));
+    softmax_.weigh<kEarlyColumns, kStreamedRows>(scores_, exponent);
+    if constexpr (kFeatures & kDropout) {
+      scores_.for_each([&](float& weight, int half, int column) {
+        if (!dropout_.keeps(draws, half, column)) weight = 0;
+      });
+    }
+    weights_.round_from(scores_);
+    weights_.pin();
     keys_.advance(p_);
     ++step_;
+  }
+
+  __device__ Draws draw_dropout() const {
+    if constexpr (!(kFeatures & kDropout)) return {};
+    return dropout_.draw<kStreamedRows, false>(work().batch * p_.heads + work().head,
+                                               work().tile.start + consumer_ * kWarpgroupRows,
+                                               keys_.start);
+  }
+
+  // This wait is a loop, which also stops the assembler from finishing the sum before the early
+  // columns. Nothing here is negative, but asking makes their exponentials and draws come first.
+  __device__ void await_values_after(const Draws& draws) {
+    bool never = softmax_.total[0] + softmax_.total[1] < 0;
+    if constexpr (kFeatures & kDropout) {
+      uint32_t digest = 0;
+#pragma unroll
+      for (int i = 0; i < kEarlyColumns / 4; i += 2) digest ^= draws.pairs[i];
+      never |= (digest == 0) & (p_.dropout_rescale < 0);
+    }
+    scores_.pin();
+    shared_.v().wait(step_, __any_sync(kWholeWarp, never));
   }
 
   // Of the tile before the open one.
   __device__ void write_tile(const OnlineSoftmax& softmax) {
     const Work& work = shared_.work[tile_ - 1];
-    const Span& span = work.tile.queries;
     const int first_row = work.tile.start + consumer_ * kWarpgroupRows;
-    const float sink = p_.sinks ? p_.sinks[work.head] : p_.fixed_sink;
+    const Destination to{p_.out, work.tile.queries, work.batch, work.head, first_row,
+                         0,      p_.head_dim_v};
+    const float sink = p_.sinks ? p_.sinks[to.head] : p_.fixed_sink;
     const RowResult results[2] = {softmax.finish(0, p_.unit, sink),
                                   softmax.finish(1, p_.unit, sink)};
     const float factors[2] = {results[0].normaliser * p_.dropout_rescale,
                               results[1].normaliser * p_.dropout_rescale};
-    softmax.write_statistics(p_, work, first_row, results, p_.unit);
-    write_rows(out_, factors, {p_.out, span, work.batch, work.head, first_row, 0, p_.head_dim_v},
-               shared_.staging, consumer_);
+    softmax.write_statistics(p_, to, results, p_.unit);
     if (p_.out_residual.data) {
-      write_residuals(out_, factors,
-                      {p_.out_residual, span, work.batch, work.head, first_row, 0, p_.head_dim_v},
-                      shared_.staging, consumer_);
+      write_rows_and_residuals(out_, factors, to, p_.out_residual, shared_.staging, consumer_);
+    } else {
+      write_rows(out_, factors, to, shared_.staging, consumer_);
     }
   }
 
   const Params& p_;
   Shared& shared_;
   const int consumer_;
-  const Turns<kConsumers> turns_;
+  const std::conditional_t<kTakesTurns, Turns<kConsumers>, NoTurns> turns_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   ConsumerCursor<false> keys_;
@@ -279,7 +333,7 @@ class Consumer {
   int level_key_;  // on the diagonal of the warpgroup's first query
   Visibility<kStreamedRows, false> visibility_;
   OnlineSoftmax softmax_;
-  OwnRows<kHeadDimQK, kHoldsQueries> queries_;
+  OwnRows<kHeadDimQK, kHoldsQueries * kHeadDimQK> queries_;
   Fragment<kStreamedRows> scores_;
   PackedFragment<kStreamedRows> weights_;
   Fragment<kHeadDimV> out_;

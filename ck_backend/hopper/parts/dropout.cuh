@@ -14,11 +14,12 @@ class Dropout {
     call_ = uniform<uint32_t>(offset);
   }
 
-  // Calls visit(half, column, is_kept) for a fragment whose corner is at multiples of 16.
-  template <int kColumns, bool kKeysOnRows, typename Visit>
-  __device__ void for_each(uint32_t batch_and_head, int first_row, int first_column,
-                           Visit visit) const {
+  // The 16-bit draws of a fragment whose corner is at multiples of 16.
+  template <int kColumns, bool kKeysOnRows>
+  __device__ PackedFragment<kColumns> draw(uint32_t batch_and_head, uint32_t first_row,
+                                           uint32_t first_column) const {
     const uint32_t row_block = first_row / 16 + threadIdx.x % kWarpgroupThreads / 32;
+    PackedFragment<kColumns> draws;
 #pragma unroll
     for (int block = 0; block < kColumns / 16; ++block) {
       const uint32_t column_block = first_column / 16 + block;
@@ -30,10 +31,30 @@ class Dropout {
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
         const int half = quarter % 2, column_half = quarter / 2;
-        const uint32_t pair =
+        draws.pairs[4 * block + quarter] =
             kKeysOnRows ? transposed(words[half][column_half]) : words[column_half][half];
-        visit(half, 16 * block + 8 * column_half, pair << 16 >= threshold_);
-        visit(half, 16 * block + 8 * column_half + 1, pair >= threshold_);
+      }
+    }
+    return draws;
+  }
+
+  template <int kColumns>
+  __device__ bool keeps(const PackedFragment<kColumns>& draws, int half, int column) const {
+    const uint32_t pair = draws.pair_of(half, column);
+    return (column % 2 ? pair : pair << 16) >= threshold_;
+  }
+
+  // Calls visit(half, column, is_kept).
+  template <int kColumns, bool kKeysOnRows, typename Visit>
+  __device__ void for_each(uint32_t batch_and_head, int first_row, int first_column,
+                           Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 16) {
+      const auto draws = draw<16, kKeysOnRows>(batch_and_head, first_row, first_column + first);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int half = i / 2 % 2, column = i / 4 * 8 + i % 2;
+        visit(half, first + column, keeps(draws, half, column));
       }
     }
   }

@@ -39,99 +39,152 @@ struct ImageRounding {
 
 struct Destination {
   const NVTEAttnRows& rows;
-  const Span& span;
+  Span span;
   int batch, head, first_row;
   int first_channel, end_channel;
 };
 
-// Each warp passes its 16 rows through its own rows of `staging`, a panel at a time, which turns
-// them into whole 128-byte lines. Rows that the sequence owns but that are no token get zeros.
+// Turns a warp's 16 rows into whole lines, of eight lanes each, by passing them through its own
+// rows of `staging`. Rows that the sequence owns but that are no token get zeros.
+template <typename Staging>
+class LineWriter {
+  static constexpr int kRowsAtOnce = 4, kSteps = 16 / kRowsAtOnce;
+
+ public:
+  struct Lines {
+    uint4 chunks[kSteps];
+  };
+
+  __device__ LineWriter(const Destination& to, Staging& staging, int consumer)
+      : to_(to), staging_(staging), consumer_(consumer) {}
+
+  // Each lane gets the chunk that holds its eight channels.
+  template <int kColumns>
+  __device__ Lines turn(const PackedFragment<kColumns>& fragment) const {
+    staging_.store(fragment, consumer_ * kWarpgroupRows);
+    __syncwarp();
+    Lines lines;
+#pragma unroll
+    for (int n = 0; n < kSteps; ++n) {
+      const int row = consumer_ * kWarpgroupRows + row_ + n * kRowsAtOnce;
+      lines.chunks[n] = n * kRowsAtOnce < to_.span.length - to_.first_row - row_
+                            ? staging_.chunk(row, block_ * kColumns / kPanelChannels)
+                            : uint4{};
+    }
+    __syncwarp();
+    return lines;
+  }
+
+  __device__ void store(const Lines& lines, int channel) const {
+    store<uint16_t>(to_.rows, channel, [&](int n) { return lines.chunks[n]; });
+  }
+
+  // A chunk of these holds 16 channels, interleaved.
+  __device__ void store_residuals(const NVTEAttnRows& rows, const Lines& codes, int channel) const {
+    const uint32_t own_halves = block_ % 2 ? 0x7632 : 0x5410;
+    store<int8_t>(rows, channel, [&](int n) {
+      const uint4& chunk = codes.chunks[n];
+      return uint2{__byte_perm(chunk.x, chunk.y, own_halves),
+                   __byte_perm(chunk.z, chunk.w, own_halves)};
+    });
+  }
+
+ private:
+  template <typename Element, typename Value>
+  __device__ void store(const NVTEAttnRows& rows, int channel, Value value) const {
+    const int row = to_.first_row + row_, first_channel = to_.first_channel + 8 * block_;
+    Element* const target =
+        row_address<Element>(rows, to_.batch, to_.head, to_.span.origin + row) + first_channel;
+#pragma unroll
+    for (int n = 0; n < kSteps; ++n) {
+      store_if(n * kRowsAtOnce < to_.span.extent - row && first_channel + channel < to_.end_channel,
+               target + n * kRowsAtOnce * rows.row_stride + channel, value(n));
+    }
+  }
+
+  const Destination& to_;
+  Staging& staging_;
+  const int consumer_;
+  const int row_ = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8;
+  // The shuffle changes nothing, but ptxas then carries no offset out of a masked loop, which
+  // spills.
+  const int block_ = (kHasMask ? __shfl_sync(kWholeWarp, lane(), lane()) : lane()) % 8;
+};
+
+// Calls turn(channel) for each panel, and store(its result, channel). A panel's stores come after
+// the next one's turn, which hides their wait for shared memory.
+template <int kChannels, typename Turn, typename Store>
+__device__ void write_panels(Turn turn, Store store) {
+  auto turned = turn(0);
+#pragma unroll
+  for (int channel = kPanelChannels; channel < kChannels; channel += kPanelChannels) {
+    const auto following = turn(channel);
+    store(turned, channel - kPanelChannels);
+    turned = following;
+  }
+  store(turned, padded_to_panels(kChannels) - kPanelChannels);
+}
+
+template <int kChannels>
+__device__ float2 scaled_pair(Fragment<kChannels>& sums, const float (&factors)[2], int half,
+                              int column) {
+  if (column >= kChannels) return {};
+  return {__fmul_rn(sums.at(half, column), factors[half]),
+          __fmul_rn(sums.at(half, column + 1), factors[half])};
+}
+
+template <int kChannels, typename Rounding = ImageRounding>
+__device__ PackedFragment<kPanelChannels> rounded_panel(Fragment<kChannels>& sums,
+                                                        const float (&factors)[2], int channel,
+                                                        Rounding round = {}) {
+  PackedFragment<kPanelChannels> panel;
+#pragma unroll
+  for (int i = 0; i < kPanelChannels / 4; ++i) {
+    const float2 pair = scaled_pair(sums, factors, i % 2, channel + i / 2 * 8);
+    panel.pairs[i] = round(pair.x, pair.y);
+  }
+  return panel;
+}
+
+// What that loses. A thread's bytes of two blocks of eight channels travel as one pair.
+template <int kChannels>
+__device__ PackedFragment<kPanelChannels / 2> residual_panel(Fragment<kChannels>& sums,
+                                                             const float (&factors)[2],
+                                                             int channel) {
+  const auto encode = [&](int half, int column) {
+    const float2 pair = scaled_pair(sums, factors, half, column);
+    return encode_residuals(pair.x, pair.y, pack(pair.x, pair.y));
+  };
+  PackedFragment<kPanelChannels / 2> codes;
+#pragma unroll
+  for (int i = 0; i < kPanelChannels / 8; ++i) {
+    const int column = channel + i / 2 * 16;
+    codes.pairs[i] = gather_residuals(encode(i % 2, column), encode(i % 2, column + 8));
+  }
+  return codes;
+}
+
 template <int kChannels, typename Staging, typename Rounding = ImageRounding>
 __device__ void write_rows(Fragment<kChannels>& sums, const float (&factors)[2],
                            const Destination& to, Staging& staging, int consumer,
                            Rounding round = {}) {
-  constexpr int kRowsAtOnce = 4;
-  const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8;
-  // The shuffle changes nothing, but ptxas then carries no offset out of a masked loop, which
-  // spills.
-  const int chunk = (kHasMask ? __shfl_sync(kWholeWarp, lane(), lane()) : lane()) % 8;
-  const int tokens = to.span.length - to.first_row - row,
-            owned = to.span.extent - to.first_row - row;
-  const int first_channel = to.first_channel + 8 * chunk;
-  uint16_t* const target =
-      row_address<uint16_t>(to.rows, to.batch, to.head, to.span.origin + to.first_row + row) +
-      first_channel;
-#pragma unroll
-  for (int channel = 0; channel < kChannels; channel += kPanelChannels) {
-    PackedFragment<kPanelChannels> panel{};
-#pragma unroll
-    for (int i = 0; i < kPanelChannels / 4; ++i) {
-      if (channel + 4 * i >= kChannels) continue;
-      const float* const pair = sums.values + channel / 2 + 2 * i;
-      panel.pairs[i] = round(pair[0] * factors[i % 2], pair[1] * factors[i % 2]);
-    }
-    staging.store(panel, consumer * kWarpgroupRows);
-    __syncwarp();
-    uint4 lines[16 / kRowsAtOnce];
-#pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      lines[step / kRowsAtOnce] =
-          step < tokens ? staging.chunk(consumer * kWarpgroupRows + row + step, chunk) : uint4{};
-    }
-    __syncwarp();
-#pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      store_if(step < owned && first_channel + channel < to.end_channel,
-               target + step * to.rows.row_stride + channel, lines[step / kRowsAtOnce]);
-    }
-  }
+  const LineWriter writer(to, staging, consumer);
+  write_panels<kChannels>(
+      [&](int channel) { return writer.turn(rounded_panel(sums, factors, channel, round)); },
+      [&](const auto& lines, int channel) { writer.store(lines, channel); });
 }
 
-// What write_rows loses by rounding. A thread's bytes of two blocks of eight channels travel as one
-// pair, so each chunk of `staging` holds 16 channels, interleaved.
 template <int kChannels, typename Staging>
-__device__ void write_residuals(Fragment<kChannels>& sums, const float (&factors)[2],
-                                const Destination& to, Staging& staging, int consumer) {
-  constexpr int kRowsAtOnce = 4;
-  const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + lane() / 8, block = lane() % 8;
-  const int tokens = to.span.length - to.first_row - row,
-            owned = to.span.extent - to.first_row - row;
-  const uint32_t own_halves = block % 2 ? 0x7632 : 0x5410;
-  int8_t* const target =
-      row_address<int8_t>(to.rows, to.batch, to.head, to.span.origin + to.first_row + row) +
-      8 * block;
-  const auto encode = [&](int half, int column) {
-    const float low = __fmul_rn(sums.at(half, column), factors[half]);
-    const float high = __fmul_rn(sums.at(half, column + 1), factors[half]);
-    return encode_residuals(low, high, pack(low, high));
-  };
+__device__ void write_rows_and_residuals(Fragment<kChannels>& sums, const float (&factors)[2],
+                                         const Destination& to, const NVTEAttnRows& residuals,
+                                         Staging& staging, int consumer) {
+  const LineWriter writer(to, staging, consumer);
 #pragma unroll
   for (int channel = 0; channel < kChannels; channel += kPanelChannels) {
-    PackedFragment<kPanelChannels / 2> codes{};
-#pragma unroll
-    for (int i = 0; i < kPanelChannels / 8; ++i) {
-      const int column = channel + i / 2 * 16;
-      if (column < kChannels)
-        codes.pairs[i] = gather_residuals(encode(i % 2, column), encode(i % 2, column + 8));
-    }
-    staging.store(codes, consumer * kWarpgroupRows);
-    __syncwarp();
-    uint4 chunks[16 / kRowsAtOnce];
-#pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      chunks[step / kRowsAtOnce] =
-          step < tokens ? staging.chunk(consumer * kWarpgroupRows + row + step, block / 2)
-                        : uint4{};
-    }
-    __syncwarp();
-#pragma unroll
-    for (int step = 0; step < 16; step += kRowsAtOnce) {
-      const uint4& chunk = chunks[step / kRowsAtOnce];
-      store_if(step < owned && 8 * block + channel < to.end_channel,
-               target + step * to.rows.row_stride + channel,
-               uint2{__byte_perm(chunk.x, chunk.y, own_halves),
-                     __byte_perm(chunk.z, chunk.w, own_halves)});
-    }
+    const auto lines = writer.turn(rounded_panel(sums, factors, channel));
+    const auto codes = writer.turn(residual_panel(sums, factors, channel));
+    writer.store(lines, channel);
+    writer.store_residuals(residuals, codes, channel);
   }
 }
 

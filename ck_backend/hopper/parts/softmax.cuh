@@ -33,16 +33,28 @@ struct OnlineSoftmax {
   float decay[2];           // for the weights before the last tile, if the peak has moved
   bool has_moved;
 
-  // Turns scores into unnormalised weights.
+  // A weight is 2 to the power of score * unit - offset.
+  struct Exponent {
+    float unit, offset[2];
+  };
+
+  // Moves the peak if it must.
   template <int kColumns>
-  __device__ void take_in(Fragment<kColumns>& scores, float unit, float slack) {
+  __device__ Exponent aim(Fragment<kColumns>& scores, float unit, float slack) {
     const float exponent_unit = unit * kLog2E;
-    float offset[2] = {peak[0] * exponent_unit, peak[1] * exponent_unit};
-    has_moved = __any_sync(
-        kWholeWarp, is_large(offset) | may_exceed(scores, {peak[0] + slack, peak[1] + slack}));
-    if (has_moved) move_peak(scores, exponent_unit, offset);
-    scores.for_each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, exponent_unit, -offset[half]));
+    Exponent exponent{exponent_unit, {peak[0] * exponent_unit, peak[1] * exponent_unit}};
+    has_moved = __any_sync(kWholeWarp, is_large(exponent.offset) |
+                                           may_exceed(scores, {peak[0] + slack, peak[1] + slack}));
+    if (has_moved) move_peak(scores, exponent_unit, exponent.offset);
+    return exponent;
+  }
+
+  // Turns the scores of those columns into unnormalised weights.
+  template <int kBegin, int kEnd, int kColumns>
+  __device__ void weigh(Fragment<kColumns>& scores, const Exponent& exponent) {
+    scores.for_each([&](float& score, int half, int column) {
+      if (column < kBegin || column >= kEnd) return;
+      score = fast_exp2(fmaf(score, exponent.unit, -exponent.offset[half]));
       total[half] += score;
     });
   }
@@ -61,21 +73,19 @@ struct OnlineSoftmax {
     return finish_row(peak[half], row_total(half), unit, sink);
   }
 
-  // Of the four threads that share two rows, one writes each row's.
-  __device__ void write_statistics(const Params& p, const Work& work, int first_row,
+  // Of the four threads that share two rows, each writes one row's log-sum-exp or its residual.
+  __device__ void write_statistics(const Params& p, const Destination& to,
                                    const RowResult (&results)[2], float unit) const {
-    const Span& span = work.tile.queries;
-    const bool is_second = lane() % 2;
-    const int row = first_row + fragment_row(is_second);
-    const auto write = [&](const NVTEAttnRows& column, float first, float second) {
-      if (!column.data) return;
-      store_if(row < span.extent && lane() % 4 < 2,
-               row_address<float>(column, work.batch, work.head, span.origin + row),
+    const bool is_second = lane() % 2, of_residual = lane() % 4 >= 2;
+    const int row = to.first_row + fragment_row(is_second);
+    const auto write = [&](bool is_own, const NVTEAttnRows& column, float first, float second) {
+      store_if(is_own && column.data && row < to.span.extent,
+               row_address<float>(column, to.batch, to.head, to.span.origin + row),
                is_second ? second : first);
     };
-    write(p.lse, results[0].lse, results[1].lse);
-    write(p.lse_residual, results[0].residual, results[1].residual);
-    write(p.row_max, peak[0] * unit, peak[1] * unit);
+    const auto of = [&](const RowResult& each) { return of_residual ? each.residual : each.lse; };
+    write(true, of_residual ? p.lse_residual : p.lse, of(results[0]), of(results[1]));
+    if (p.row_max.data) write(of_residual, p.row_max, peak[0] * unit, peak[1] * unit);
   }
 
  protected:

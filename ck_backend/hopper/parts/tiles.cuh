@@ -64,15 +64,28 @@ struct PackedFragment {
       pairs[i] = pack(source.values[2 * i], source.values[2 * i + 1]);
   }
 
+  __device__ uint32_t pair_of(int half, int column) const { return pairs[column / 8 * 2 + half]; }
+
   __device__ float at(int half, int column) const {
-    const float2 pair = unpack(pairs[column / 8 * 2 + half]);
+    const float2 pair = unpack(pair_of(half, column));
     return column % 2 ? pair.y : pair.x;
+  }
+
+  __device__ void multiply(const PackedFragment& factors) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) pairs[i] = multiply_bf16(pairs[i], factors.pairs[i]);
+  }
+
+  __device__ void clear_negatives() {
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = __vmaxs2(pair, 0);
+    pin();
   }
 
   // Unpacking would cost a register.
   __device__ bool is_one(int half, int column) const {
     const uint32_t own = column % 2 ? 0xFFFF0000 : 0xFFFF;
-    return ((pairs[column / 8 * 2 + half] ^ (IMAGE_IS_BF16 ? 0x3F803F80 : 0x3C003C00)) & own) == 0;
+    return ((pair_of(half, column) ^ (IMAGE_IS_BF16 ? 0x3F803F80 : 0x3C003C00)) & own) == 0;
   }
 
   __device__ void pin() {
@@ -91,8 +104,7 @@ struct alignas(1024) SharedTile {
   // Fills as many rows as the map's box has. Those past the sequence's end arrive as zeros.
   __device__ void load(const RaggedMap& from, const Span& span, int batch, int head, int start,
                        Barrier& done, int first_row = 0) {
-    const int row = RaggedMap::kRows - span.length + start;
-    const int end = batch * from.batch_vectors + (span.origin + span.length) * from.row_vectors;
+    const auto [row, end] = place_in(from, span, batch, start);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       copy_box(panels[panel] + first_row * kRowBytes, from.map,
@@ -104,8 +116,7 @@ struct alignas(1024) SharedTile {
   __device__ void load_half(const RaggedMap& from, const Span& span, int batch, int head, int start,
                             Barrier& done) {
     static_assert(kPanels % 2 == 0);
-    const int row = RaggedMap::kRows - span.length + start;
-    const int end = batch * from.batch_vectors + (span.origin + span.length) * from.row_vectors;
+    const auto [row, end] = place_in(from, span, batch, start);
 #pragma unroll
     for (int even = 0; even < kPanels; even += 2) {
       const int panel = even + rank_in_pair();
@@ -128,7 +139,6 @@ struct alignas(1024) SharedTile {
   __device__ void fetch(PackedFragment<kColumns>& fragment, int first_row) const {
     for_each_block(fragment, first_row,
                    [](uint32_t* pairs, uint32_t source) { load_blocks<false>(pairs, source); });
-    publish_to_async_units();  // The copy engine must not overtake these reads.
   }
 
   // Eight channels of the first panel.
@@ -180,6 +190,12 @@ struct alignas(1024) SharedTile {
   }
 
  private:
+  // The coordinates `row` and `end` of a RaggedMap.
+  __device__ static int2 place_in(const RaggedMap& map, const Span& span, int batch, int start) {
+    return {RaggedMap::kRows - span.length + start,
+            batch * map.batch_vectors + (span.origin + span.length) * map.row_vectors};
+  }
+
   // Calls move(pairs, address) for each 16 columns of a warpgroup's rows.
   template <typename Packed, typename Move>
   __device__ void for_each_block(Packed& fragment, int first_row, Move move) const {
@@ -208,46 +224,47 @@ __device__ void unrolled(Body body) {
 
 // Each start_* begins one group of products. They end in order, at finish().
 
-// A warpgroup's rows of its own tile, as the left operand of products. Shared memory bounds those,
-// so the rows are better held in registers, where there are enough.
-template <int kChannels, bool kIsHeld>
-class OwnRows {
- public:
-  template <typename Tile>
-  __device__ void open(const Tile& tile, int first_row) {
-    if constexpr (kIsHeld) tile.fetch(held_, first_row);
-  }
-
-  template <typename Tile>
-  __device__ decltype(auto) operand(const Tile& tile, int first_row) const {
-    if constexpr (kIsHeld) {
-      return (held_);
-    } else {
-      return tile.corner(first_row);
-    }
-  }
-
- private:
-  PackedFragment<kChannels> held_;
-};
-
-// result = left right^T over kChannels, or += with kAccumulate. `left` is a tile's corner, or a
-// fragment in registers.
-template <int kChannels, bool kAccumulate = false, int kColumns, typename Left, typename Right>
-__device__ void start_row_products(Fragment<kColumns>& result, const Left& left, Right right) {
+// result = left right^T over kChannels, or += with kAccumulate. `left` and `right` are corners of
+// tiles, and the first kHeld channels of `left` come from `held`.
+template <int kChannels, bool kAccumulate = false, int kHeld = 0, int kColumns, typename Left,
+          typename Right>
+__device__ void start_row_products(Fragment<kColumns>& result, Left left, Right right,
+                                   const uint32_t* held = nullptr) {
   if constexpr (kAccumulate) result.pin();
   wgmma_begin();
   unrolled<0, kChannels, 16>([&]<int kChannel>() {
     constexpr bool kAdds = kAccumulate || kChannel > 0;
     const uint64_t columns = right.descriptor(0, kChannel);
-    if constexpr (std::is_same_v<Left, PackedFragment<kChannels>>) {
-      wgmma_registers<kColumns, kAdds, false>(result.values, left.pairs + kChannel / 4, columns);
+    if constexpr (kChannel < kHeld) {
+      wgmma_registers<kColumns, kAdds, false>(result.values, held + kChannel / 4, columns);
     } else {
       wgmma_shared<kColumns, kAdds, false>(result.values, left.descriptor(0, kChannel), columns);
     }
   });
   wgmma_commit();
 }
+
+// A warpgroup's rows of its own tile, as the left operand of products. Shared memory bounds those,
+// so as many channels as fit are held in registers. If all are, the tile's buffer is free once a
+// product has used them.
+template <int kChannels, int kHeld>
+class OwnRows {
+ public:
+  template <typename Tile>
+  __device__ void open(const Tile& tile, int first_row) {
+    if constexpr (kHeld > 0) tile.fetch(held_, first_row);
+  }
+
+  template <bool kAccumulate = false, int kColumns, typename Tile, typename Right>
+  __device__ void start_products(Fragment<kColumns>& result, const Tile& tile, int first_row,
+                                 Right right) const {
+    const auto left = kHeld < kChannels ? tile.corner(first_row) : typename Tile::Corner{};
+    start_row_products<kChannels, kAccumulate, kHeld>(result, left, right, held_.pairs);
+  }
+
+ private:
+  PackedFragment<std::max(kHeld, 16)> held_;
+};
 
 // result = left^T right, over kRows
 template <int kRows, int kColumns, typename Left, typename Right>

@@ -15,17 +15,22 @@ struct Unmasked {
   static constexpr bool has_holes = false;
 };
 
-// The key tiles that a query tile sees, from first to last.
+// The key tiles that a query tile sees, from first to last. Under ALiBi, whose scores rise towards
+// the diagonal and would move the softmax's peak at every step, from last to first.
 struct KeyCursor : Unmasked {
-  int start, end;
+  static constexpr bool kGoesBack = kFeatures & kAlibi;
+  int start, bound;
 
   KeyCursor() = default;
   __device__ KeyCursor(const Params&, const Work& work)
-      : start(work.band.begin), end(work.band.end) {}
+      : start(work.band.begin + kGoesBack * (work.steps - 1) * kStreamedRows),
+        bound(kGoesBack ? work.band.begin : work.band.end) {}
 
-  __device__ bool is_done() const { return start >= end; }
-  __device__ bool is_last() const { return start + kStreamedRows >= end; }
-  __device__ void advance(const Params&) { start += kStreamedRows; }
+  __device__ bool is_done() const { return kGoesBack ? start < bound : start >= bound; }
+  __device__ bool is_last() const {
+    return kGoesBack ? start == bound : start + kStreamedRows >= bound;
+  }
+  __device__ void advance(const Params&) { start += kGoesBack ? -kStreamedRows : kStreamedRows; }
 };
 
 // The query tiles that see a key tile, for each head of its group.
