@@ -148,10 +148,12 @@ PEERS: dict[str, Callable[[Model], Step]] = {
 
 def peak_mib(step: Step) -> float:
     """Beyond the weights and the input."""
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
+    # Autograd's own thread may free a step's tensors after the step has returned.
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 

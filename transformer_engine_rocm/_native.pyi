@@ -38,8 +38,8 @@ def run(
     context: _Context,
     allocate_workspace: Callable[[Tensor, int], Tensor],
     /,
-) -> tuple[str, str, int]:
-    """Runs one pass and returns its backend, its kernel and its dropout family."""
+) -> tuple[str, str, int, Mapping[str, int]]:
+    """Runs one pass and returns its backend, its kernel, its dropout family and `flags()`."""
 
 def signature(arguments: tuple[object, ...], /) -> tuple[Any, ...] | None:
     """Bytes that spell out the arguments, then None, and then the distinct tensors among them.

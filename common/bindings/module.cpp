@@ -51,6 +51,16 @@ void raise_unless_ok(NVTEAttnStatus status) {
   throw std::runtime_error(nvte_attn_last_error());
 }
 
+py::dict flags() {
+  // Leaked, because Python may be gone when statics are destroyed. The GIL guards it.
+  static auto& [entries, values] = *new std::pair<std::string, py::dict>("unread", py::dict());
+  if (environment_entries() != entries) {
+    values = py::cast(flag_values());
+    entries = environment_entries();
+  }
+  return values;
+}
+
 template <typename Launch>
 NVTEAttnChoice with_workspace(py::handle problem, py::handle allocate_workspace, Launch launch) {
   py::object workspace;
@@ -84,12 +94,13 @@ py::tuple run(py::handle problem, int pass_number, const py::tuple& buffers,
   // Python chose the family, perhaps long ago: for a compiled graph, or for this pass's forward.
   reader.commit_to_fused();
 
+  const FrozenEnvironment environment;  // One look at it serves the pass and its report.
   const NVTEAttnChoice choice = with_workspace(
       problem, allocate_workspace, [&](const Allocate& allocate, NVTEAttnChoice* choice) {
         return run_pass(&reader.problem(), pass, allocate, reader.stream(), choice);
       });
   return py::make_tuple(nvte_attn_backend_name(choice.backend), +choice.kernel,
-                        int{choice.dropout_family});
+                        int{choice.dropout_family}, flags());
 }
 
 py::tuple explain(py::handle problem, int pass_number, const py::tuple& buffers,
@@ -164,16 +175,6 @@ py::tuple tables(const py::tuple& context) {
   py::list found;
   for (const Table& table : device.tables) found.append(described(table));
   return py::make_tuple(device.architecture, device.model, found);
-}
-
-py::dict flags() {
-  // Leaked, because Python may be gone when statics are destroyed. The GIL guards it.
-  static auto& [entries, values] = *new std::pair<std::string, py::dict>("unread", py::dict());
-  if (environment_entries() != entries) {
-    values = py::cast(flag_values());
-    entries = environment_entries();
-  }
-  return values;
 }
 
 }  // namespace

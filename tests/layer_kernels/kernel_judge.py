@@ -11,6 +11,7 @@ from judge.gpus import MARKS, serving
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from transformer_engine_rocm import _native
+from transformer_engine_rocm._ops import fp8_cast
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -35,8 +36,12 @@ def launches(with_elements=False):
         tensor = new_empty(*arguments, **options)
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
+    def new_matrix(like, rows, columns, dtype):
+        return new_nan(like, rows, columns, dtype=dtype)
+
     with (
         mock.patch.object(_native, "launch_layer", record),
+        mock.patch.object(fp8_cast, "_new_matrix", new_matrix),
         mock.patch.object(torch.Tensor, "new_empty", new_nan),
     ):
         yield names

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,12 +48,18 @@ def log(message: str) -> None:
     print(f"[transformer_engine_rocm] {message}", file=sys.stderr)
 
 
-def report(direction: str, backend: str, kernel: str, rng_state: Tensor | None = None) -> None:
+def report(
+    direction: str,
+    backend: str,
+    kernel: str,
+    rng_state: Tensor | None = None,
+    flags: Mapping[str, int] | None = None,
+) -> None:
     for calls in _recordings:
         # A compiled graph may reuse the state's memory.
         kept_state = None if rng_state is None else rng_state.clone()
         calls.append(AttentionCall(direction, backend, kernel, kept_state))
-    flags = native.flags()
+    flags = flags or native.flags()
     if flags["NVTE_DEBUG"] and flags["NVTE_DEBUG_LEVEL"] > 0:
         log(f"{direction}: {backend} ({kernel})")
 

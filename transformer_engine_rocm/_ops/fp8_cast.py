@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._base.internals import current_stream
+from .._base.internals import allocator_on, current_stream
 from .._base.tracing import is_captured
 from . import kernels
 from .activation import Activation
@@ -85,8 +85,8 @@ def cast_norm(
 ) -> tuple[Fp8Matrix, Tensor, Tensor]:
     """The rows of norm(x + branch), that sum, and each row's statistics for a later cast."""
     total = None if branch is None else x.new_empty(x.shape)
-    statistics = x.new_empty(x.numel() // x.shape[-1], 2, dtype=torch.float32)
-    peak = _new_zero(x) if scaling.scale is None else None
+    statistics = _new_matrix(x, x.numel() // x.shape[-1], 2, torch.float32)
+    peak = _new_zeros(x, 1)[0] if scaling.scale is None else None
     norm.launch_forward(x, branch, None, total, statistics, peak)
     total = x if total is None else total
     return _source_of(total, norm, statistics).cast(scaling, True, False, peak), total, statistics
@@ -153,14 +153,15 @@ class _Source(NamedTuple):
         like, dtype, given = self.like, scaling.dtype, _scalar(scaling.scale, self.like)
         count, width = like.numel() // like.shape[-1], self.width * self.parts
         is_e5m2, limit = _FORMATS[dtype]
-        if given is None and peak is None:
-            peak = _new_zero(like)
+        finds_peak = given is None and peak is None
+        zeros = _new_zeros(like, 2 + finds_peak)
+        if finds_peak:
+            peak = zeros.pop()
             self._launch(count, None, None, False, 0.0, None, None, 0.0, False, peak, None, None)
         result = Fp8Matrix(
-            like.new_empty(count, width, dtype=dtype) if rows else None,
+            _new_matrix(like, count, width, dtype) if rows else None,
             _new_columns(like, count, width, dtype) if columns else None,
-            _new_zero(like),
-            _new_zero(like),
+            *zeros,
         )
         fit = given, peak, limit * 2.0**-scaling.margin, scaling.is_power_of_2, scaling.amax
         self._launch(count, *result[:2], is_e5m2, limit, *fit, *result[2:])
@@ -208,19 +209,20 @@ def _scalar(scale: Tensor | None, like: Tensor) -> Tensor | None:
 _spare_zeros: dict[tuple[int, int], list[Tensor]] = {}
 
 
-def _new_zero(like: Tensor) -> Tensor:
-    """An fp32 scalar. A stream makes many at once, since one costs the host as much as a cast."""
+def _new_zeros(like: Tensor, count: int) -> list[Tensor]:
+    """fp32 scalars. A stream makes many at once, since one costs the host as much as a cast."""
     gpu = like.get_device()
     if gpu < 0 or is_captured(like):  # Each replay of a graph must start from zero.
-        return like.new_zeros((), dtype=torch.float32)
-    try:
-        return _spare_zeros[gpu, current_stream(gpu)].pop()
-    except LookupError:
-        with torch.inference_mode(False):  # A later backward may have to save one.
-            # The scaled product reads them at multiples of 16 bytes.
-            block = torch.zeros(_ZEROS_AT_ONCE, 4, dtype=torch.float32, device=like.device)
-            zero, *_spare_zeros[gpu, current_stream(gpu)] = block[:, 0].unbind()
-        return zero
+        return [like.new_zeros((), dtype=torch.float32) for _ in range(count)]
+    spare = _spare_zeros.setdefault((gpu, current_stream(gpu)), [])
+    while True:
+        try:
+            return [spare.pop() for _ in range(count)]
+        except IndexError:
+            with torch.inference_mode(False):  # A later backward may have to save one.
+                # The scaled product reads them at multiples of 16 bytes.
+                block = torch.zeros(_ZEROS_AT_ONCE, 4, dtype=torch.float32, device=like.device)
+                spare += block[:, 0].unbind()
 
 
 def _padded(count: int) -> int:
@@ -228,7 +230,11 @@ def _padded(count: int) -> int:
 
 
 def _new_columns(like: Tensor, count: int, width: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(width, _padded(count), dtype=dtype)
+    return _new_matrix(like, width, _padded(count), dtype)
+
+
+def _new_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return allocator_on(like.get_device())((rows, columns), (columns, 1), dtype)
 
 
 def _cast_by_formula(x: Tensor, scaling: Scaling, rows: bool, columns: bool) -> Fp8Matrix:

@@ -126,6 +126,6 @@ def launch(
         fresh = d_out.clone(memory_format=torch.contiguous_format)
         buffers = (*buffers[:_D_OUT], fresh, *buffers[_D_OUT + 1 :])
         answer = native.run(problem, direction, buffers, context, allocate_workspace)
-    backend, kernel, family = answer
-    report(DIRECTIONS[direction], backend, kernel, problem.rng_state)
+    backend, kernel, family, flags = answer
+    report(DIRECTIONS[direction], backend, kernel, problem.rng_state, flags)
     return family
