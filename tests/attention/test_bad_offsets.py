@@ -22,8 +22,9 @@ OFFSETS = {
     "over a dense row": {"cu_seqlens_kv": [0, ROWS + 1, ROWS + 2], "qkv_format": "bshd"},
     "while decoding": {"cu_seqlens_kv": [0, 200, 100], "max_seqlen_q": 4},
 }
-# The first sequence has five pages, of which the last holds one key. The cache has seven.
+# Of the first sequence, whose last page holds one key. The cache has seven.
 TABLES = {"negative page": [0, 1, -1, 3, 4], "page past the cache": [0, 1, 2, 3, 7]}
+TABLES["late in a long table"] = [0] * 520 + [7, 0]
 FAULTS = [*OFFSETS, *TABLES]
 
 
@@ -44,8 +45,9 @@ def with_pages(backend, device, table, window=(-1, 0)):
 
     pages = torch.arange(7.0, device=device).bfloat16().repeat_interleave(64 * 64)
     k, q = pages.view(7, 64, 1, 64), pages.new_zeros(2, 1, 1, 64)
-    table = integers(table, [5, 6, -1, 99, -1])
-    lengths = (1, 320, integers(0, 1, 2), integers(0, 257, 257 + 128))
+    keys = 64 * len(table) - 63
+    lengths = (1, 64 * len(table), integers(0, 1, 2), integers(0, keys, keys + 128))
+    table = integers(table, [5, 6, -1, 99] + [-1] * (len(table) - 4))
     out, _ = fused_attn_fwd(
         *(False, *lengths, q, k, k, q.dtype, int(backend != "aotriton")),
         page_table_k=table,
