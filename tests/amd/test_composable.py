@@ -266,7 +266,7 @@ def test_deterministic_workspace_is_linear(emulated_gpu, monkeypatch):
 
     run_pass = _native.run
     monkeypatch.setattr(
-        _native, "run", lambda *call: run_pass(*call[:4], measure) if call[1] else ("", "", 0)
+        _native, "run", lambda *call: run_pass(*call[:4], measure) if call[1] else ("", "", 0, {})
     )
     assert workspace(16384) == 4 * workspace(4096)
 

@@ -43,7 +43,7 @@ def test_one_wrong_entry_fails(name, row, fault, complaint):
 
 
 def test_buffers_that_a_kernel_skips_stay_nan(monkeypatch):
-    monkeypatch.setattr(_native, "run", lambda *arguments: ("ck-v2", "writes nothing", 0))
+    monkeypatch.setattr(_native, "run", lambda *arguments: ("ck-v2", "writes nothing", 0, {}))
     q = torch.ones(4, 1, 1, 8, requires_grad=True)
     with unwritten_is_nan():
         out = te.attention(q, q, q)
