@@ -12,11 +12,11 @@ from .._base.checks import check_tensor
 from .._base.extension import native
 from .._base.internals import (
     current_stream,
-    derivative_layers,
     dispatch_mode_count,
     is_any_autocast_enabled,
     is_wrapped,
     with_side_effects,
+    without_derivatives,
     without_dispatch_modes,
 )
 from .._base.tracing import is_captured, is_traced
@@ -61,9 +61,9 @@ def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
             planes = probe(mask, pairs)
         stamps = stamps_of((*lists, *read.given))
         tiles = evaluate(mask, pairs, planes, stamps is None or capture is not None)
-    plain = Tiles(*(derivative_layers(each)[-1] for each in tiles))
+    plain = Tiles(*map(without_derivatives, tiles))
     # Tiles that belong to a vmap last as long as the rule reads the tensors that it maps.
-    is_mapped = any(is_wrapped(derivative_layers(each)[-1]) for each in read.given)
+    is_mapped = any(is_wrapped(without_derivatives(each)) for each in read.given)
     if stamps is None or (any(map(is_wrapped, plain)) and not is_mapped):
         return tiles
     # What the rule itself changes, such as a count of its calls, is no input.

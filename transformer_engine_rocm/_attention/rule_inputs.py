@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._base.internals import pytree, transform_depth, transform_layers, version_of
+from .._base.internals import (
+    is_wrapped,
+    pytree,
+    transform_depth,
+    transform_layers,
+    version_of,
+    wrapper_depth,
+)
 
 # A variable's value or id, under its owner's id and its name. It keeps no object alive, because a
 # rule's module often holds the mask.
@@ -44,7 +51,7 @@ class TensorsRead(TorchFunctionMode):
         for each in pytree.tree_leaves((args, kwargs)):
             if isinstance(each, Tensor) and id(each) not in self._known:
                 self._known[id(each)] = each
-                self.given += [each] * (transform_depth(each) <= self._depth)
+                self.given += [each] * (wrapper_depth(each) <= self._depth)
         result = function(*args, **(kwargs or {}))
         self._known |= {id(each): each for each in pytree.tree_leaves(result)}
         return result
@@ -65,14 +72,12 @@ def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp] | None:
     layers = [layer for tensor in tensors for layer in transform_layers(tensor)]
     if any(each.is_inference() and not each.is_cpu for each in layers):
         return None
-    return [_stamp(each) for each in layers]
-
-
-def _stamp(tensor: Tensor) -> Stamp:
-    if not tensor.is_inference():
-        return Stamp(tensor, version_of(tensor))
-    innermost = transform_layers(tensor)[-1]
-    return Stamp(innermost, transform_layers(innermost.clone())[-1])
+    # An inference tensor's wrappers have no version either, and one copy serves for all of them.
+    return [
+        Stamp(each, transform_layers(each.clone())[-1] if each.is_inference() else version_of(each))
+        for each in layers
+        if not (each.is_inference() and is_wrapped(each))
+    ]
 
 
 def variables_of(rule: object, names: set[str]) -> Variables:

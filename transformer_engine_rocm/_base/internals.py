@@ -35,6 +35,7 @@ sdpa_choice = torch._fused_sdp_choice
 tree_map_only = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+wrapper_depth = torch._C._functorch.maybe_get_level  # Of the transform that made the outermost
 zeros_without_memory = torch._efficientzerotensor
 
 _T = TypeVar("_T")
@@ -109,27 +110,24 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def derivative_layers(tensor: Tensor) -> list[Tensor]:
-    """The tensor, and what is inside each wrapper that `torch.func`'s derivatives gave it."""
+def transform_layers(
+    tensor: Tensor, is_opened: Callable[[Tensor], bool] = is_wrapped
+) -> list[Tensor]:
+    """The tensor, and what is inside each wrapper that `torch.func` gave it."""
     layers = [tensor]
-    while torch._C._functorch.is_gradtrackingtensor(layers[-1]):
+    while is_opened(layers[-1]):
         layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
     return layers
 
 
-def transform_layers(tensor: Tensor) -> list[Tensor]:
-    """The same for the wrappers of any transform."""
-    layers = [tensor]
-    while is_wrapped(layers[-1]):
-        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
-    return layers
+def without_derivatives(tensor: Tensor) -> Tensor:
+    """What is inside the outer wrappers that come from `torch.func`'s derivatives."""
+    return transform_layers(tensor, torch._C._functorch.is_gradtrackingtensor)[-1]
 
 
-def transform_depth(tensor: Tensor | None = None) -> int:
-    """How many transforms are running, or were when the tensor got its outermost wrapper."""
-    if tensor is None:
-        return torch._C._functorch.maybe_current_level() or 0
-    return torch._C._functorch.maybe_get_level(tensor)
+def transform_depth() -> int:
+    """How many transforms are running."""
+    return torch._C._functorch.maybe_current_level() or 0
 
 
 def has_tracing_mode() -> bool:

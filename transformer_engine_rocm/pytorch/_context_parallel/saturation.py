@@ -37,6 +37,11 @@ class Witness:
         return bool(self._found)
 
 
+def _leads(share: Tensor) -> Tensor:
+    """Without a witness, no share is near this bound."""
+    return share > 0.5
+
+
 class LedRows:
     def __init__(
         self,
@@ -60,17 +65,19 @@ class LedRows:
             )
             d_lse = share * (own_delta - delta.narrow(2, rows.first, rows.size))
             self._of_leader.narrow(2, rows.first, rows.size).sub_(
-                d_lse.masked_fill_(share > 0.5, 0)
+                d_lse.masked_fill_(_leads(share), 0)
             )
 
     def split(self, kv: Tensor, block: Block, draw: Draw) -> tuple[tuple[Tensor, ...], Tensor]:
         """What a backward takes for the rows that the block leads, and the other rows' d_out."""
         problem, rows = self._problem, block.queries
         out, statistics, share = self._attend(kv, block, draw)
-        d_lse = self._of_leader.narrow(2, rows.first, rows.size).where(share > 0.5, 0)
-        d_out, share = narrow(self._d_out, problem, rows), per_row(share, problem.q_format)
-        led_d_out = (d_out * share).where(share > 0.5, 0).to(d_out.dtype).contiguous()
-        return (out, statistics, led_d_out, d_lse[None]), d_out.masked_fill(share > 0.5, 0)
+        leads = _leads(share)
+        d_lse = self._of_leader.narrow(2, rows.first, rows.size).where(leads, 0)
+        d_out = narrow(self._d_out, problem, rows)
+        share, leads = (per_row(each, problem.q_format) for each in (share, leads))
+        led_d_out = (d_out * share).where(leads, 0).to(d_out.dtype).contiguous()
+        return (out, statistics, led_d_out, d_lse[None]), d_out.masked_fill(leads, 0)
 
     def _attend(self, kv: Tensor, block: Block, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
         """The block's own output and statistics, and its share of each row's weight."""
