@@ -195,12 +195,25 @@ def test_the_tiles_of_one_vmap_do_not_serve_the_next():
         torch.testing.assert_close(torch.vmap(attend, chunk_size=2)(limits), expected)
 
 
-def test_inference_tensors_are_compared_on_the_cpu():
+@torch.inference_mode()
+def test_an_expanded_inference_tensor_is_followed_without_being_written_out(device):
+    shown = torch.arange(LENGTH, device=device) % 2 == 0
+    wide = shown.expand(2**40, LENGTH)
+    mask = block_mask(lambda b, h, i, j: wide[i, j] & (j <= i), device)
+    q = qkv(device)[0]
+    before = two_layers(q, mask)
+    shown[2:100] = False
+    fresh = block_mask(mask.mask_mod, device)
+    assert torch.equal(two_layers(q, mask), two_layers(q, fresh))
+    assert not torch.equal(two_layers(q, mask), before)
+
+
+def test_a_mask_of_inference_tensors_is_prepared_once(device):
     with torch.inference_mode():
-        calls, rule = counted(documents([70, LENGTH], "cpu")[1])
-        mask = block_mask(rule, "cpu")
+        calls, rule = counted(documents([70, LENGTH], device)[1])
+        mask = block_mask(rule, device)
         calls.clear()
-        two_layers(qkv("cpu")[0], mask)
+        two_layers(qkv(device)[0], mask)
     assert len(calls) == 2
 
 
@@ -330,13 +343,15 @@ def test_a_rule_may_read_a_parameter_in_a_checkpoint():
 
 @pytest.mark.filterwarnings("ignore:Attention falls back")
 @pytest.mark.parametrize(
-    ("where", "mode"), [("meta", contextlib.nullcontext), ("cpu", FakeTensorMode)]
+    ("where", "mode"),
+    [("meta", contextlib.nullcontext), ("meta", torch.inference_mode), ("cpu", FakeTensorMode)],
 )
 def test_it_needs_no_data_to_give_a_shape(where, mode):
     with mode():
         tensors = qkv(where)
-        out = te.attention(*tensors, block_mask(lambda b, h, i, j: j <= i, where), **OPTIONS)
-    assert out.shape == tensors[0].shape
+        mask = block_mask(lambda b, h, i, j: j <= i, where)
+        shapes = {te.attention(*tensors, mask, **OPTIONS).shape for _ in range(2)}
+    assert shapes == {tensors[0].shape}
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 256, LENGTH), (3, 1, LENGTH, LENGTH), (1, 4, 300, 300)])

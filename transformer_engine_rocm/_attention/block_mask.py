@@ -59,8 +59,8 @@ def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     with torch.inference_mode(False), torch.no_grad(), _without_autocast(q):
         with TensorsRead() as read:
             planes = probe(mask, pairs)
-        stamps = stamps_of((*lists, *read.given))
-        tiles = evaluate(mask, pairs, planes, stamps is None or capture is not None)
+        stamps = stamps_of((*lists, *read.given), may_wait=capture is None)
+        tiles = evaluate(mask, pairs, planes, may_change=capture is not None)
     plain = Tiles(*map(without_derivatives, tiles))
     # Tiles that belong to a vmap last as long as the rule reads the tensors that it maps.
     is_mapped = any(is_wrapped(without_derivatives(each)) for each in read.given)

@@ -63,21 +63,29 @@ class Stamp(NamedTuple):
 
     def holds(self) -> bool:
         if isinstance(self.then, Tensor):
-            return torch.equal(self.tensor, self.then)
+            return self.tensor.is_meta or torch.equal(_unexpanded(self.tensor), self.then)
         return version_of(self.tensor) == self.then
 
 
-def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp] | None:
-    """None if telling whether they have changed would mean waiting for a GPU."""
+def stamps_of(tensors: Iterable[Tensor], may_wait: bool) -> list[Stamp] | None:
+    """None if they must not wait for a GPU, and could not tell of a change without."""
     layers = [layer for tensor in tensors for layer in transform_layers(tensor)]
-    if any(each.is_inference() and not each.is_cpu for each in layers):
+    if not may_wait and any(each.is_inference() and not each.is_cpu for each in layers):
         return None
     # An inference tensor's wrappers have no version either, and one copy serves for all of them.
     return [
-        Stamp(each, transform_layers(each.clone())[-1] if each.is_inference() else version_of(each))
+        Stamp(each, _copy_of(each) if each.is_inference() else version_of(each))
         for each in layers
         if not (each.is_inference() and is_wrapped(each))
     ]
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return transform_layers(_unexpanded(tensor).clone())[-1]
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def variables_of(rule: object, names: set[str]) -> Variables:

@@ -21,7 +21,7 @@ class _Range(NamedTuple):
 
 def block_mask(pattern: Pattern, extent: Extent, is_token: Tensor | None) -> BlockMask:
     if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-        # Every layer would prepare a mask of inference tensors anew.
+        # Every layer would wait for the GPU to compare a mask of inference tensors.
         with torch.inference_mode(False):
             return block_mask(*tree_map_only(Tensor, Tensor.clone, (pattern, extent, is_token)))
     _, queries, keys, shift, _ = extent
