@@ -128,14 +128,15 @@ __device__ void write_row(const DecodeParams& p, const Task& task, const Part& w
   write(p.row_max, whole.softmax.peak * p.unit);
 }
 
-__device__ void check_sequence(const DecodeParams& p, int batch) {
+__device__ void check_sequence(const DecodeParams& p, int checker) {
+  const int batch = checker % p.batch;
   if (threadIdx.x == 0) check_lengths(p, batch);
-  if (p.pages.table) check_pages(p, batch);
+  if (p.pages.table) check_pages(p, batch, checker / p.batch, p.checkers / p.batch);
 }
 
 }  // namespace
 
-// The first blocks each check a sequence. In the sweep, an assertion's call would cost registers.
+// The first blocks check the sequences. In the sweep, an assertion's call would cost registers.
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     combine(const __grid_constant__ DecodeParams p) {
   if (blockIdx.x < p.checkers) return check_sequence(p, blockIdx.x);

@@ -34,6 +34,13 @@ int64_t team_count(const Problem& problem, int64_t members, int64_t steps) {
   return std::clamp<int64_t>(ceil_div(steps, kFewestSteps), 1, teams);
 }
 
+// One block would take longer over a long page table than all the others over their rows.
+int64_t checkers_of_sequence(const Problem& problem) {
+  constexpr int64_t kPagesEach = 2 * kCombineThreads;
+  if (!problem.pages.table) return problem.queries.cu_seqlens || problem.keys.cu_seqlens;
+  return std::max<int64_t>(ceil_div(keys_in_view(problem), problem.pages.size * kPagesEach), 1);
+}
+
 }  // namespace
 
 DecodeLaunch::DecodeLaunch(const Problem& problem, const Image& image, void* workspace)
@@ -55,7 +62,7 @@ DecodeLaunch::DecodeLaunch(const Problem& problem, const Image& image, void* wor
   p.teams = team_count(problem, problem.kv_heads * p.row_tiles, step_count(problem, image));
   p.records_each = rows <= kWarpgroupRows ? image.consumers : 1;
   const int64_t usual_records = ceil_div(p.teams, p.batch) * p.records_each;
-  p.checkers = p.queries.cu_seqlens || p.keys.cu_seqlens || p.pages.table ? p.batch : 0;
+  p.checkers = p.batch * checkers_of_sequence(problem);
   p.combiners = 1;
   while (p.combiners * kCombineRecords < usual_records && p.combiners < kMostCombiners &&
          2 * combine_threads() <= kCombineThreadsAtOnce) {

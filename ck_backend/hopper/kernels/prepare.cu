@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 extern "C" __global__ void __launch_bounds__(kWarpgroupThreads)
     check_page_table(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  check_pages(p, p.round.first + blockIdx.x);
+  check_pages(p, p.round.first + blockIdx.x, 0, 1);
 }
 
 }  // namespace te_rocm::hopper

@@ -27,17 +27,18 @@ __device__ inline int entry_of(const Params& p, const Box& box) {
   return min(max(box.batch, 0), int(p.pages.table ? p.pages.count : p.batch) - 1);
 }
 
-// For a whole block. Only the pages in view: a sliding window's earlier ones may have been given
-// up.
-__device__ inline void check_pages(const Params& p, int batch) {
+// For one of `blocks` blocks. Only the pages in view: a sliding window's earlier ones may have been
+// given up.
+__device__ inline void check_pages(const Params& p, int batch, int block, int blocks) {
   const Tile tile{batch + 1, 0, span_of(p.queries, batch + 1, p.batch),
                   span_of(p.keys, batch + 1, p.batch)};
   const Band band = band_of(p, tile, tile.queries.length, false);
   const int32_t* const entries = p.pages.table + batch * p.pages.table_batch_stride;
   const int size = p.pages.size, end = (band.end + size - 1) / size;
   bool are_pages = true;
+  const int first = band.begin / size + block * blockDim.x + threadIdx.x;
 #pragma unroll 8
-  for (int column = band.begin / size + threadIdx.x; column < end; column += blockDim.x)
+  for (int column = first; column < end; column += blocks * blockDim.x)
     are_pages &= uint32_t(entries[column]) < p.pages.count;
   require(are_pages, "a page table must name a page of the cache for every key in view");
 }
