@@ -9,18 +9,15 @@ add_image(dropout_mask any Plain 0 0 1 1 1 1)
 foreach(dtype bf16 fp16)
   add_image(forward_tall ${dtype} Plain 64 64 3 128 2 4)
   foreach(features Plain Mask Paged Alibi Softcap Dropout Alibi+Dropout Mask+Alibi Mask+Dropout
-      Mask+Softcap Mask+Alibi+Dropout)
+      Mask+Softcap Mask+Alibi+Dropout Softcap+Dropout)
     add_image(forward ${dtype} ${features} 64 64 2 128 1 4)
   endforeach()
   foreach(features Plain Mask Alibi)
     add_image(backward ${dtype} ${features} 64 64 2 128 2 2)
   endforeach()
-  foreach(features Bias Mask+Bias)
-    add_image(backward ${dtype} ${features} 64 64 2 128 1 2)
-  endforeach()
-  # With 128 queries at a time, these would spill.
-  foreach(features Softcap Dropout Alibi+Dropout Bias+Dropout Mask+Dropout Mask+Bias+Dropout
-      Mask+Alibi Mask+Softcap Mask+Alibi+Dropout)
+  # With 128 queries at a time, these would spill, or have no room to stage a bias gradient.
+  foreach(features Bias Softcap Dropout Alibi+Dropout Bias+Dropout Softcap+Dropout Mask+Bias
+      Mask+Alibi Mask+Softcap Mask+Dropout Mask+Bias+Dropout Mask+Alibi+Dropout)
     add_image(backward ${dtype} ${features} 64 64 2 64 2 4)
   endforeach()
   foreach(features Bias Bias+Dropout Mask+Bias Mask+Bias+Dropout)
@@ -34,8 +31,9 @@ foreach(dtype bf16 fp16)
     add_image(forward ${dtype} ${features} 96 96 2 128 1 2)
     add_image(backward ${dtype} ${features} 96 96 2 64 2 2)
   endforeach()
+  # The backward of Mask+Softcap+Dropout would spill.
   foreach(features Plain Mask Alibi Softcap Dropout Alibi+Dropout Mask+Alibi Mask+Dropout
-      Mask+Softcap Mask+Alibi+Dropout)
+      Mask+Softcap Mask+Alibi+Dropout Softcap+Dropout)
     add_image(forward ${dtype} ${features} 128 128 2 128 1 2)
     add_image(backward ${dtype} ${features} 128 128 2 64 2 2)
   endforeach()

@@ -109,6 +109,8 @@ struct Bias {
   int32_t* turns;        // how many tiles have added to each; null if any order will do
   int32_t batch, heads;  // 1 where it broadcasts
   int32_t key_tiles, query_tiles;
+  int32_t diagonal;  // of all sequences, if has_diagonal
+  bool has_diagonal;
   float product_factor, sum_factor;  // score = (product_factor * q.k + bias) * sum_factor
 };
 

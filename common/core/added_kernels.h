@@ -24,6 +24,8 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_forward_pair_",
     "hopper_forward_mask_alibi_dropout_",
     "hopper_backward_mask_alibi_dropout_",
+    "hopper_forward_softcap_dropout_",
+    "hopper_backward_softcap_dropout_",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

@@ -25,16 +25,18 @@ inline NVTEAttnTiledMask mask_tiles_of(const Problem& problem) {
   return mask;
 }
 
-// The key that query 0 is level with in every sequence, where that tells which tiles of a dense
-// mask the window hides anyway.
-constexpr std::optional<int32_t> fixed_diagonal(const Problem& problem) {
+// The key that query 0 is level with, if that is the same in every sequence.
+constexpr std::optional<int32_t> common_diagonal(const Problem& problem) {
   const Sequences &queries = problem.queries, &keys = problem.keys;
-  if (!problem.mask.stride[2] || !problem.mask.stride[3] || queries.padding_mask ||
-      keys.padding_mask)
-    return {};
+  if (queries.padding_mask || keys.padding_mask) return {};
   if (!problem.bottom_right) return 0;
   if (queries.cu_seqlens || keys.cu_seqlens) return {};
   return keys.rows - queries.rows;
+}
+
+// The same, where it tells which tiles of a dense mask the window hides anyway.
+constexpr std::optional<int32_t> fixed_diagonal(const Problem& problem) {
+  return problem.mask.stride[2] && problem.mask.stride[3] ? common_diagonal(problem) : std::nullopt;
 }
 
 }  // namespace te_rocm

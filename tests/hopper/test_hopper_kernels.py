@@ -14,6 +14,7 @@ FEATURES = {
     "softcap": {"softcap": 5.0},
     "dropout": {"dropout": 0.1},
     "alibi_dropout": {"bias_type": "alibi", "dropout": 0.1},
+    "softcap_dropout": {"softcap": 5.0, "dropout": 0.1},
     "bias": {"bias_type": "post_scale_bias", "keys": 456},
     "bias_dropout": {"bias_type": "pre_scale_bias", "keys": 456, "dropout": 0.1},
 }
@@ -82,8 +83,9 @@ def test_awkward_tiles_amid_many(case, qk, v, deterministic):
         {"format": "thd", "mask_type": "padding_causal", "lengths_kv": (456, 9, 0, 200, 77, 1)},
         {"gradients": ("bias",), "softmax_type": "learnable", "window": (100, 0)},
         {"gradients": ("q", "k", "v"), "deterministic": True},
+        {"mask_type": "causal_bottom_right", "queries": 200, "window": (65, 0)},
     ],
-    ids=["full", "shared by heads", "shared by all", "packed", "alone", "constant"],
+    ids=["full", "shared by heads", "shared by all", "packed", "alone", "constant", "shifted"],
 )
 def test_bias(changes, head_dim):
     check_on_hopper(BIASED.but(head_dim=head_dim, **changes))

@@ -24,6 +24,7 @@ HOPPER_HEADS = {
     ("bias", "dropout"): 128,
     ("alibi", "mask"): 128,
     ("alibi", "dropout", "mask"): 128,
+    ("softcap", "dropout"): 128,
 }
 
 

@@ -18,6 +18,10 @@ namespace {
 constexpr bool kIsCramped =
     kOfScores && kOfValues && kHeadDimQK + kHeadDimV > (kFeatures & kDropout ? 128 : 256);
 
+// The cap's derivative goes into d_weights at once. Under dropout, delta is not yet in them.
+constexpr bool kCapsFirst = kFeatures & kSoftcap && !(kFeatures & kDropout);
+constexpr bool kCapsLast = kFeatures & kSoftcap && !kCapsFirst;
+
 // Rounded factors give a pair of score gradients in one instruction, and leave more registers. The
 // other images measured no faster that way, and in fp16 a factor could overflow.
 constexpr bool kMultipliesPairs =
@@ -28,7 +32,7 @@ constexpr bool kMultipliesPairs =
 constexpr bool kKeepsExactWeights =
     !kMultipliesPairs && !kIsCramped && kStreamedRows <= kWarpgroupRows;
 constexpr bool kPreloadsLse =
-    kKeepsExactWeights && (kHeadDimQK <= 64 || (kFeatures & ~kMask) == kPlain);
+    kKeepsExactWeights && !kCapsLast && (kHeadDimQK <= 64 || (kFeatures & ~kMask) == kPlain);
 
 // The channels of K that stay in registers. If all do, so do those of V.
 constexpr int kHeldChannels = [] {
@@ -96,12 +100,12 @@ class Consumer {
       QueryGradient d_q;
       if constexpr (kOfScores) {
         start_query_gradient(d_q);
-        if (kSendsLate) send_staged();
+        if (kSendsLate) send_unsent();
         finish<0>(d_q);
       }
       shared_.k().release(tile_);
       if constexpr (kOfScores) {
-        add_to_sums(d_q, true);
+        add_to_sums<true>(d_q);
         write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk, 0);
       }
       if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v, kHeadDimQK);
@@ -166,8 +170,8 @@ class Consumer {
 
   // Gives the weights and the scores' gradient.
   __device__ void differentiate(PackedScores& packed_weights, PackedScores& d_scores, Cursor& at) {
-    static_assert(!kIsCramped || !(kFeatures & kSoftcap));
-    static_assert(!(kFeatures & kSoftcap) || (kFeatures & ~kMask) == kSoftcap);
+    static_assert(!(kFeatures & kSoftcap) || !(kFeatures & (kBias | kAlibi)));
+    static_assert(!kCapsFirst || !kIsCramped);
     Scores weights, d_weights;
     // With one stage of each, this order gives both operands the most time to be loaded again.
     if constexpr (!kOfValues) start_weight_gradient(d_weights);
@@ -182,7 +186,7 @@ class Consumer {
     }
     constexpr bool kRunsBoth = kOfValues && !kIsCramped;
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
-    if (kSendsLate) send_staged();
+    if (kSendsLate) send_unsent();
     Hidden hidden;
     hidden.gather(p_.mask, work(), consumer_, at);
     PackedScores draws;
@@ -192,8 +196,10 @@ class Consumer {
     }
     finish<kRunsBoth>(weights);
 
-    if constexpr (kFeatures & kSoftcap) {
-      apply_softcap(p_, weights);
+    PackedScores cap_slopes;
+    if constexpr (kFeatures & kSoftcap) apply_softcap(p_, weights);
+    if constexpr (kCapsLast) cap_slopes = slopes_of_cap(weights);
+    if constexpr (kCapsFirst) {
       finish<0>(d_weights);
       // The saturation makes the cap's derivative 0 for a hidden score.
       weigh(weights, at, preloaded, hidden, [&](float capped, float ceiling, int half, int column) {
@@ -224,8 +230,6 @@ class Consumer {
       d_scores.round_from(d_weights);
       d_scores.multiply(packed_weights);
     } else {
-      // A weight of 1 changes nothing, so the mending goes where it costs fewest registers.
-      if (kHasBias && !kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
       d_weights.for_each([&](float& d_weight, int half, int column) {
         const float weight =
             kKeepsExactWeights ? weights.at(half, column) : packed_weights.at(half, column);
@@ -236,15 +240,23 @@ class Consumer {
         packed_weights.clear_negatives();
         mend_whole(d_weights, whole);
       }
-      if (kHasBias && kKeepsExactWeights && has_copy) mend_copies(d_weights, packed_weights);
+      if constexpr (kCapsLast) {
+        d_weights.for_each(
+            [&](float& d_score, int half, int column) { d_score *= cap_slopes.at(half, column); });
+      }
+      if (kHasBias && has_copy) mend_copies(d_weights, packed_weights);
       d_scores.round_from(d_weights);
     }
     if (!kHasBias && has_copy) mend_rounded_copies(d_scores, packed_weights);
-    if (kHasBias && p_.bias.gradient_sums) {
-      const int slot = bias_slot(p_.bias, batch_, at.head, first_key_, at.start);
-      const auto add = [&] { BiasGradientSums(p_.bias.gradient_sums, slot, warp_).add(d_weights); };
-      p_.bias.turns ? shared_.ordering.add_to_bias(step_, add) : add();
-    }
+    if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums(d_weights, at);
+  }
+
+  __device__ static PackedScores slopes_of_cap(Scores capped) {
+    capped.for_each([](float& value, int, int) { value = __saturatef(fmaf(-value, value, 1)); });
+    PackedScores slopes;
+    slopes.round_from(capped);
+    slopes.pin();
+    return slopes;
   }
 
   __device__ Preloaded await_queries(Cursor& at) {
@@ -363,10 +375,17 @@ class Consumer {
 
     if constexpr (!kIsFirst) finish<kStartsValuesEarly ? 1 : 2>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums(d_q);
+    if constexpr (!kIsFirst) add_to_sums<false>(d_q);
     finish<0>(d_k_, d_v_, weights, d_scores);
     shared_.d_out().release(step_);
     shared_.q().release(step_);
+    if (kIsFirst || p_.d_q_turns) return;
+    publish_to_async_units();  // It would be slow while products run.
+    if constexpr (kSendsLate) {
+      unsent_slot_ = pending_slot_;
+    } else {
+      send_staged(pending_slot_);
+    }
   }
 
   // dQ waits for the registers of the other products, and covers the loading of the next queries.
@@ -388,7 +407,7 @@ class Consumer {
     if constexpr (!kIsFirst) start_query_gradient(d_q);
     if constexpr (!kIsFirst) finish<0>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums(d_q);
+    if constexpr (!kIsFirst) add_to_sums<true>(d_q);
   }
 
   __device__ void start_scores(Scores& scores) {
@@ -420,23 +439,37 @@ class Consumer {
                                   share.second_channel - share.first_channel));
   }
 
-  __device__ void add_to_sums(const QueryGradient& d_q, bool is_last = false) {
+  template <bool kSendsAtOnce>
+  __device__ void add_to_sums(const QueryGradient& d_q) {
     const QueryGradientSums sums(p_.d_q_sums, pending_slot_, warp_);
     const int channels = QueryGradientShare(consumer_).channels;
-    if (p_.d_q_turns) {
-      shared_.ordering.add_to_queries(step_ - 1, [&] { sums.add(d_q, channels); });
-    } else {
-      sums.stage<kStagedVectors>(shared_.d_q_staging[warp_], d_q, channels);
-      staged_slot_ = pending_slot_;
-      if (!kSendsLate || is_last) send_staged();
+    if (p_.d_q_turns)
+      return shared_.ordering.add_to_queries(step_ - 1, [&] { sums.add(d_q, channels); });
+    sums.stage<kStagedOfQueries>(shared_.staging[warp_], d_q, channels);
+    if constexpr (kSendsAtOnce && kStagedOfQueries > 0) {
+      publish_to_async_units();
+      send_staged(pending_slot_);
     }
   }
 
-  __device__ void send_staged() {
-    if (kSendsLate && staged_slot_ < 0) return;
-    QueryGradientSums(p_.d_q_sums, staged_slot_, warp_)
-        .send<kStagedVectors>(shared_.d_q_staging[warp_], QueryGradientShare(consumer_).channels);
-    staged_slot_ = -1;
+  __device__ void send_staged(int slot) {
+    QueryGradientSums(p_.d_q_sums, slot, warp_)
+        .send<kStagedOfQueries>(shared_.staging[warp_], QueryGradientShare(consumer_).channels);
+  }
+
+  __device__ void send_unsent() {
+    if (unsent_slot_ < 0) return;
+    send_staged(unsent_slot_);
+    unsent_slot_ = -1;
+  }
+
+  __device__ void add_to_bias_sums(const Scores& d_scores, const Cursor& at) {
+    const BiasGradientSums sums(p_.bias.gradient_sums,
+                                bias_slot(p_.bias, batch_, at.head, first_key_, at.start), warp_);
+    if (p_.bias.turns) return shared_.ordering.add_to_bias(step_, [&] { sums.add(d_scores); });
+    sums.stage<kStagedOfBias>(shared_.staging[warp_], d_scores, kStreamedRows);
+    publish_to_async_units();
+    sums.send<kStagedOfBias>(shared_.staging[warp_], kStreamedRows);
   }
 
   template <int kChannels>
@@ -460,7 +493,7 @@ class Consumer {
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   int batch_, first_key_, diagonal_;
-  int pending_slot_, staged_slot_ = -1;
+  int pending_slot_, unsent_slot_ = -1;
   Visibility<kStreamedRows, true> visibility_;
   OwnRows<kHeadDimQK, kHeldChannels> keys_;
   OwnRows<kHeadDimV, kHoldsValues * kHeadDimV> values_;

@@ -26,7 +26,7 @@ using OutTile = SharedTile<kStreamedRows, kHeadDimV>;
 using ScoreTile = SharedTile<kOwnRows, kStreamedRows>;
 using StreamedBias = BiasTile<kStreamedRows, kOwnRows>;
 
-constexpr int kBiasStages = kStreamedRows > kWarpgroupRows ? 1 : 2;
+constexpr int kBiasStages = 2;
 
 using KeyChannel = Channel<KeyTile, kOwnStages>;
 using ValueChannel = Channel<ValueTile, 1>;  // Its last use is well before a tile's end.
@@ -43,14 +43,15 @@ struct Tiles {
   ScoreTile d_scores[2];
 };
 
-// dQ leaves through whatever room is left.
-constexpr int kStagedVectors =
-    std::min<int>((kSharedBytes - sizeof(Tiles) - kStreamedStages * sizeof(Statistics) - 960) /
-                      (kConsumerWarps * 32 * sizeof(float4)),
-                  kOfScores* QueryGradientSums::kVectors);
+// dQ and the bias gradient leave through whatever room is left, one after the other.
+constexpr int kSpareVectors =
+    (kSharedBytes - sizeof(Tiles) - kStreamedStages * sizeof(Statistics) - 960) /
+    (kConsumerWarps * 32 * sizeof(float4));
+constexpr int kStagedOfQueries = std::min(kSpareVectors, kOfScores* QueryGradientSums::kVectors);
+constexpr int kStagedOfBias = std::min(kSpareVectors, kHasBias* BiasGradientSums::kVectors);
 
 struct Shared : Tiles {
-  float4 d_q_staging[kConsumerWarps][kStagedVectors][32];
+  float4 staging[kConsumerWarps][std::max(kStagedOfQueries, kStagedOfBias)][32];
   Statistics statistics[kStreamedStages];
   KeyChannel::Signals k_signals;
   ValueChannel::Signals v_signals;

@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     clear_bias_sums(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  if (p.round.first == 0)
+  if (p.round.first == 0 && !is_hidden_slot(p, blockIdx.x))
     BiasGradientSums(p.bias.gradient_sums, blockIdx.x, threadIdx.x / 32).clear();
   if (threadIdx.x == 0 && p.bias.turns) p.bias.turns[blockIdx.x] = 0;
 }
@@ -158,12 +158,13 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   const int key = blockIdx.x / bias.query_tiles % bias.key_tiles * kOwnRows + 16 * warp;
   uint16_t* const target = static_cast<uint16_t*>(to.data) + plane / bias.heads * to.stride[0] +
                            plane % bias.heads * to.stride[1] + key;
+  const BiasGradientSums slot(bias.gradient_sums, blockIdx.x, warp);
+  const bool is_hidden = is_hidden_slot(p, blockIdx.x);
   for (int block = threadIdx.x / 32; block < kStreamedRows / 8; block += kBlockThreads / 32) {
     float values[2][16];  // [query][key]
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
-      const float4 sums =
-          BiasGradientSums(bias.gradient_sums, blockIdx.x, warp).at(block, 4 * row + pair);
+      const float4 sums = is_hidden ? float4{} : slot.at(block, 4 * row + pair);
       values[0][row] = sums.x, values[1][row] = sums.y;
       values[0][row + 8] = sums.z, values[1][row + 8] = sums.w;
     }

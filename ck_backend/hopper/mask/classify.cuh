@@ -3,6 +3,7 @@
 
 #include "isa/sync.cuh"
 #include "mask/lookup.cuh"
+#include "parts/schedule.cuh"
 
 namespace te_rocm::hopper {
 
@@ -40,8 +41,7 @@ __device__ inline void classify_tile(const Params& p) {
     place[axis] = rest % int(tiles.shape[axis]);
   const int first_query = place[2] * kMaskTile, first_key = place[3] * kMaskTile;
   const int ahead = first_key - first_query - p.mask.diagonal;
-  if (p.mask.has_fixed_diagonal &&
-      (ahead - kMaskTile >= p.window_right || -ahead - kMaskTile >= p.window_left)) {
+  if (p.mask.has_fixed_diagonal && window_hides(p, ahead, kMaskTile, kMaskTile)) {
     if (threadIdx.x == 0) state = NVTE_ATTN_TILE_HIDDEN;
     return;
   }

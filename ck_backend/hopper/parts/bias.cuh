@@ -61,4 +61,13 @@ __device__ inline int bias_slot(const Bias& bias, int batch, int head, int first
   return (plane * bias.key_tiles + key_tile) * bias.query_tiles + query_tile;
 }
 
+// Such a slot's gradient is 0, so its sums are neither cleared nor read.
+__device__ inline bool is_hidden_slot(const Params& p, int slot) {
+  const Bias& bias = p.bias;
+  const int first_query = slot % bias.query_tiles * kStreamedRows;
+  const int first_key = slot / bias.query_tiles % bias.key_tiles * kOwnRows;
+  return bias.has_diagonal &&
+         window_hides(p, first_key - first_query - bias.diagonal, kStreamedRows, kOwnRows);
+}
+
 }  // namespace te_rocm::hopper

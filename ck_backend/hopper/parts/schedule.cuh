@@ -40,6 +40,11 @@ __device__ inline Band band_of(const Params& p, const Tile& tile, int tile_rows,
   return band_around(p, tile, diagonal_of(p, tile), tile_rows, of_keys);
 }
 
+// Whether the window hides all pairs of a tile whose first key is `ahead` of its first query's own.
+__device__ inline bool window_hides(const Params& p, int ahead, int queries, int keys) {
+  return ahead - queries >= p.window_right || -ahead - keys >= p.window_left;
+}
+
 // Of a batch entry of the round, where none has a length of its own.
 __device__ inline Tile dense_tile(const Params& p, int batch, int start) {
   return {p.round.first + batch + 1,

@@ -53,11 +53,10 @@ class Sums {
     add(fragment, columns, kStaged);
   }
 
-  // Leaves that to the copy engine.
+  // Leaves that to the copy engine, once it is published.
   template <int kStaged>
   __device__ void send(float4 (*staging)[32], int columns) const {
     if constexpr (kStaged > 0) {
-      publish_to_async_units();
       __syncwarp();
       if (is_elected()) add_floats(warp_, staging, min(kStaged, columns / 8) * sizeof(staging[0]));
     }
