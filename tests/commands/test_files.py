@@ -26,6 +26,7 @@ def table(tmp_path, monkeypatch):
 
 def start_tune(kind, while_writing):
     def run():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         tune._Tuner.measure = lambda self, call: self.rows.update({kind: {"ck-v2": 1.0}})
         os.fsync = lambda descriptor: while_writing()
         sys.exit(main(f"tune --device cpu {TINY}".split()))
