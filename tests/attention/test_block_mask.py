@@ -217,17 +217,49 @@ def test_a_mask_of_inference_tensors_is_prepared_once(device):
     assert len(calls) == 2
 
 
-def test_a_training_graph_prepares_a_mask_once():
-    torch.compiler.reset()
-    _, rule = documents([70, LENGTH], "cpu")
-    mask, q = block_mask(rule, "cpu"), qkv("cpu")[0]
-    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(gradient(q, mask, compiled), gradient(q, mask))
+def operators_of(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        gradient(q, mask, compiled)
-    names = [event.name for event in profile.events()]
+        run()
+    return [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graph_prepares_a_mask_once(mode, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(two_layers, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    with mode():
+        _, rule = documents([70, LENGTH], "cpu")
+        mask, q = block_mask(rule, "cpu"), qkv("cpu")[0].clone()
+        run = gradient if q.requires_grad else lambda q, mask, function: function(q, mask)
+        torch.testing.assert_close(run(q, mask, compiled), run(q, mask, two_layers))
+        names = operators_of(lambda: run(q, mask, compiled))
     assert names.count("transformer_engine_rocm::find_tiles") == 1
     assert names.count("aten::bitwise_and") == 2  # One is the rule's, and one in find_tiles.
+
+
+@torch.inference_mode()
+def test_a_compiled_graph_shares_tiles_only_among_equal_masks(device):
+    """The masks have the same blocks, and differ in a number, a tensor, or a write between them."""
+
+    def layers(q, groups, other_groups):
+        lists = block_mask(lambda b, h, i, j: j % 2 == 0, device)
+        outs = []
+        for held, first in ((groups, 0), (groups, 9), (other_groups, 0), (groups, 0), (groups, 0)):
+            lists.mask_mod = lambda b, h, i, j: (held[i] == held[j]) & (j >= first)  # noqa: B023
+            outs.append(te.attention(q, q, q, lists, **OPTIONS))
+            if len(outs) == 4:
+                groups[:50] = 7
+        return outs
+
+    def inputs():
+        return q, torch.arange(LENGTH, device=device) % 2, torch.arange(LENGTH, device=device) % 3
+
+    torch.compiler.reset()
+    q, compiled = qkv(device)[0], torch.compile(layers, fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs()), layers(*inputs()))
+    names = operators_of(lambda: compiled(*inputs()))
+    assert names.count("transformer_engine_rocm::find_tiles") == 4
 
 
 def test_the_modules_take_it(device):

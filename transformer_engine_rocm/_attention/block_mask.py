@@ -19,9 +19,10 @@ from .._base.internals import (
     without_derivatives,
     without_dispatch_modes,
 )
-from .._base.tracing import is_captured, is_traced
+from .._base.tracing import is_captured, is_exporting, is_traced
 from .mask_tiles import Pairs, Tiles, block_lists, evaluate, probe
 from .rule_inputs import Stamp, TensorsRead, Variables, stamps_of, variables_of
+from .traced_tiles import shared_in_graph
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from torch.nn.attention.flex_attention import BlockMask
@@ -40,7 +41,9 @@ def tiles_of(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     _check(mask, q, pairs)
     with torch.no_grad(), _without_autocast(q):
         # In a checkpoint, Dynamo takes the mode that rules run under for a side effect.
-        return with_side_effects(lambda: evaluate(mask, pairs, probe(mask, pairs), True))
+        tiles = with_side_effects(lambda: evaluate(mask, pairs, probe(mask, pairs), True))
+    is_compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
+    return shared_in_graph(tiles) if is_compiled else tiles
 
 
 def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:

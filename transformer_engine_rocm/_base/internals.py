@@ -8,6 +8,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -16,6 +17,7 @@ STAGING_MODULE = "torch.distributed._state_dict_utils"
 
 _guards: Any = torch._C._dynamo.guards
 
+RecordingMode = proxy_tensor.ProxyTorchDispatchMode
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 are_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
@@ -133,6 +135,15 @@ def transform_depth() -> int:
 def has_tracing_mode() -> bool:
     """Whether a dispatch mode fakes or records the operators, and does not just watch them."""
     return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def recorded_node(tensor: Tensor, mode: Any) -> torch.fx.Node:
+    """What stands for the tensor in the graph of a `RecordingMode`."""
+    return proxy_tensor.get_proxy_slot(tensor, mode.tracer).proxy.node
+
+
+def writes_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def indexing_under_vmap() -> Any:
