@@ -86,7 +86,10 @@ def capture_id(stream: int, /) -> int:
     """Tells the graph that the stream is being captured into from every other in the process."""
 
 def flags() -> Mapping[str, int]:
-    """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad."""
+    """The switches and `NVTE_DEBUG_LEVEL` by name, as they are now. Raises if any flag is bad.
+
+    `NVTE_FP8_DPA_BWD` is there only if it is set.
+    """
 
 def environment() -> bytes:
     """The entries that the library reads, each ending in a zero byte; faster than `os.environ`."""

@@ -28,7 +28,6 @@ constexpr Switch kSwitches[] = {
     {"NVTE_CK_USES_BWD_V3", &Flags::ck_uses_bwd_v3},
     {"NVTE_CK_IS_V3_ATOMIC_FP32", &Flags::ck_v3_atomic_fp32},
     {"NVTE_ALLOW_NONDETERMINISTIC_ALGO", &Flags::allow_nondeterminism},
-    {"NVTE_FP8_DPA_BWD", &Flags::fp8_backward},
     {"NVTE_DEBUG", &Flags::debug},
     {"NVTE_LOG_FUSED_ATTN_CONFIG", &Flags::log_selection},
     {"NVTE_LOG_CK_CONFIG", &Flags::log_ck},
@@ -71,6 +70,10 @@ void parse_debug_level(std::string_view name, const std::string& value, Flags& f
   flags.debug_level = value[0] - '0';
 }
 
+void parse_fp8_backward(std::string_view name, const std::string&, Flags& flags) {
+  flags.fp8_backward = parse_switch(name, true);
+}
+
 void parse_isa(std::string_view, const std::string& value, Flags& flags) {
   flags.cpu_isa = lowercase(value);
 }
@@ -91,12 +94,13 @@ struct Setting {
   void (*parse)(std::string_view name, const std::string& value, Flags& flags);
 };
 
-constexpr std::string_view kDebugLevel = "NVTE_DEBUG_LEVEL";
+constexpr std::string_view kDebugLevel = "NVTE_DEBUG_LEVEL", kFp8Backward = "NVTE_FP8_DPA_BWD";
 
 constexpr Setting kSettings[] = {
     {"NVTE_BACKEND_TABLE", parse_tables},
     {"NVTE_CK_HOW_V3_BF16_CVT", parse_rounding},
     {kDebugLevel, parse_debug_level},
+    {kFp8Backward, parse_fp8_backward},
     {"NVTE_CPU_ISA", parse_isa},
     {"CK_FUSED_ATTN_LOG_CONFIG", parse_ck_own_log},
     {"NVTE_AOTRITON_IMAGE_DIR", check_path},
@@ -138,6 +142,7 @@ std::map<std::string_view, int> flag_values() {
   const Flags flags = read_flags();
   std::map<std::string_view, int> values = {{kDebugLevel, flags.debug_level}};
   for (const auto& [name, field] : kSwitches) values[name] = flags.*field;
+  if (flags.fp8_backward) values[kFp8Backward] = *flags.fp8_backward;
   return values;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,7 +22,7 @@ struct Flags {
   Rounding ck_v3_rounding = Rounding::kNearestAway;
   bool aotriton = true, aotriton_uses_library = true;
   bool allow_nondeterminism = true;
-  bool fp8_backward = true;
+  std::optional<bool> fp8_backward;
   bool debug = false;
   int debug_level = 0;
   bool log_selection = false, log_ck = false, log_aotriton = false;

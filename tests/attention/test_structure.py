@@ -20,7 +20,8 @@ PACKAGE = Path(transformer_engine_rocm.__file__).parent
 LEVELS = [
     ["_native"],
     ["_base", "common"],
-    ["_attention", "_ops", "pytorch.distributed"],
+    ["_ops"],
+    ["_attention", "pytorch.distributed"],
     ["pytorch.module", "pytorch._context_parallel"],
     ["pytorch.attention"],
     ["pytorch.cpp_extensions"],

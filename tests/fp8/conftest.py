@@ -31,5 +31,10 @@ def fp8_target(request):
 
 
 @pytest.fixture(autouse=True)
+def fp8_backward_for_small_heads_too(monkeypatch):
+    monkeypatch.setenv("NVTE_FP8_DPA_BWD", "1")
+
+
+@pytest.fixture(autouse=True)
 def no_warning_yet(monkeypatch):
     monkeypatch.setattr(tracing, "_warned", set())

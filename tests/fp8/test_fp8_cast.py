@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 from judge import Case, formula, make_inputs
+from torch import Tensor
 
 import transformer_engine_rocm.pytorch as te
 from transformer_engine_rocm._attention.fused import cast, formats
+from transformer_engine_rocm._ops import kernels
 
 BASE = Case(batch=3, heads=2, queries=139, head_dim=80, gradients=())
 CASES = {
@@ -62,6 +64,22 @@ def test_the_kernels(fp8_device, fp8_format, name):
 @pytest.mark.parametrize("dtype", formats.FP8_DTYPES, ids=str)
 def test_without_kernels(dtype, name):
     assert_cast(make_inputs(CASES[name], "cpu"), dtype)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("codes", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def test_every_code_is_restored(fp8_device, name, codes):
+    inputs = make_inputs(CASES[name], fp8_device)
+    lengths, dtype, shape = inputs.length_arguments, inputs.case.dtype, inputs.tensors["q"].shape
+    offsets = lengths.get("cu_seqlens_q"), lengths.get("cu_seqlens_q_padded")
+    layout = cast.Layout(inputs.case.format, *offsets)
+    values = torch.randint(256, shape, dtype=torch.uint8, device=fp8_device).view(codes)
+    descale = torch.tensor([[1, 0.3, -(2**-20)], [2**9, torch.nan, 3e36]], device=fp8_device).T
+    with mock.patch.object(Tensor, "clamp", side_effect=AssertionError):
+        restored = cast.restore(values, descale, dtype, layout)
+    with mock.patch.object(kernels, "serve_eagerly", return_value=False):
+        expected = cast.restore(values, descale, dtype, layout)
+    torch.testing.assert_close(restored, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_ends_of_the_range(fp8_device):

@@ -161,6 +161,16 @@ def test_a_16_bit_backward(fp8_target, monkeypatch):
     assert all(errors[name] < in_8_bits[name] for name in ("dq", "dk", "dv"))
 
 
+@pytest.mark.parametrize("name", ["packed-dropout-window", "padded", "blind-rows", "sinks"])
+def test_small_heads_get_the_16_bit_backward_by_default(fp8_target, monkeypatch, name):
+    monkeypatch.delenv("NVTE_FP8_DPA_BWD")
+    inputs = make_inputs(FEATURES[name], fp8_target.device)
+    errors, (forward, backward) = errors_of(inputs, fp8_target.backend)
+    assert forward.startswith(PREFIXES[fp8_target.backend])
+    assert "fp8" not in backward
+    assert_within_bounds(errors)
+
+
 @pytest.mark.parametrize("case", [BASE, PACKED], ids=["dense", "packed"])
 def test_fp8_inputs_give_what_autocast_gives(fp8_target, case):
     inputs = make_inputs(case.but(gradients=()), fp8_target.device)

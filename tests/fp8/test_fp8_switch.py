@@ -39,6 +39,35 @@ def test_blocks_nest_and_the_backward_follows_its_forward(fp8_device):
     assert chosen == [calls[0].kernel, calls[3].kernel]
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("head_dim", [64, 80])
+def test_the_head_size_sets_the_precision_of_the_backward(
+    fp8_device, monkeypatch, head_dim, compiled
+):
+    monkeypatch.delenv("NVTE_FP8_DPA_BWD")
+    torch.compiler.reset()
+    x, module = leaf(fp8_device, 20, 1, 1, head_dim), te.DotProductAttention(1, head_dim)
+    run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    with te.record_attention() as calls, in_fp8():
+        explanation = module.explain(x, x, x)
+        run(x, x, x).sum().backward()
+    assert are_fp8(calls) == [True, head_dim > 64]
+    chosen = [verdict.kernel for verdict in explanation.verdicts if verdict.chosen]
+    assert chosen == [call.kernel for call in calls]
+    assert ("16 bits are faster" in str(explanation)) == (head_dim == 64)
+
+
+def test_a_repeated_call_follows_the_flags(fp8_device, monkeypatch):
+    x = leaf(fp8_device, 20, 1, 1, 64)
+    with te.record_attention() as calls, in_fp8():
+        for _ in range(3):
+            te.attention(x, x, x)
+        monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+        with pytest.warns(UserWarning, match="runs in 16 bits"):
+            te.attention(x, x, x)
+    assert are_fp8(calls) == [True, True, True, False]
+
+
 CHECKPOINTS = {
     "te": te.checkpoint,
     "te-not-reentrant": partial(te.checkpoint, use_reentrant=False),

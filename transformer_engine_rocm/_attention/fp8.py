@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._base.checks import check_broadcast, check_tensor
 from .._base.extension import native
-from .._base.internals import is_in_dual_level, run_at_trace_time
+from .._base.internals import is_deterministic, is_in_dual_level, run_at_trace_time
 from .._base.tracing import is_transformed, warn_once
 from . import route
 from .arguments import autocast_input
@@ -17,22 +17,23 @@ from .fused.cast import cast, layouts_of
 from .fused.formats import FP8_DTYPES, dtype_on
 from .fused.fp8_launch import restored
 from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
-from .problem import Problem, Result, head_count, is_eager_call
+from .problem import Problem, Recalled, Result, head_count, is_eager_call
 
 _NAMES = ("q", "k", "v")
+_NO_GAIN = "16 bits are faster for heads up to 64; NVTE_FP8_DPA_BWD=1 asks for FP8"
 
 
 def attend_in_fp8(mode: str, problem: Problem) -> Result:
     """A 16-bit problem under `autocast`."""
     dtype = dtype_on(problem.q.device, "e4m3")
-    wanted = problem._replace(d_out_format=_d_out_format(mode))
-    if refused := _refusals(wanted, dtype):
+    d_out_format = _d_out_format(mode, problem)
+    if refused := _refusals(problem, dtype, d_out_format):
         warn_of_16_bits(refused)
         return route.attend(problem)
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"d_out_format": d_out_format}
     for name, layout in zip(_NAMES, layouts_of(problem), strict=True):
         fields[f"{name}8"], fields[f"{name}_descale"] = cast(getattr(problem, name), dtype, layout)
-    return passes.attend(wanted._replace(**fields), is_eager_call(problem))
+    return passes.attend(problem._replace(**fields), is_eager_call(problem))
 
 
 def stand_ins(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,25 +66,26 @@ def with_operands(
     return problem._replace(**fields)
 
 
-def attend_given(problem: Problem, dtype: torch.dtype) -> Result:
-    """A problem that came `with_operands` of that dtype."""
-    if refused := _refusals(problem, dtype):
+def attend_given(problem: Problem, given: Problem, dtype: torch.dtype) -> Result:
+    """`given` is the problem `with_operands` of that dtype."""
+    if refused := _refusals(problem, dtype, None):
         warn_of_16_bits(refused)
-        return route.attend(restored(problem))
-    return passes.attend(problem, is_eager_call(problem))
+        return route.attend(restored(given))
+    return passes.attend(given, is_eager_call(given))
 
 
 def explain_in_fp8(mode: str, problem: Problem) -> Explanation:
     """The FP8 verdicts of the passes that would run in FP8, and the 16-bit ones of the others."""
-    plain, dtype = route.explain(problem), dtype_on(problem.q.device, "e4m3")
-    problem = problem._replace(d_out_format=_d_out_format(mode))
-    if refused := _refusals(problem, dtype):
+    dtype, d_out_format = dtype_on(problem.q.device, "e4m3"), _d_out_format(mode, problem)
+    if refused := _refusals(problem, dtype, d_out_format):
         reasons = tuple(line.strip() for line in refused.strip().splitlines())
-        verdict = Verdict("forward", "fp8", False, "", reasons)
+        verdict, plain = Verdict("forward", "fp8", False, "", reasons), route.explain(problem)
         return Explanation((verdict, *plain.verdicts), plain.orders, plain.mask)
+    problem = problem._replace(d_out_format=d_out_format)
     verdicts, _ = ask_selector(problem, problem.q.dtype, problem.q.device, dtype)
-    if problem.d_out_format is None:
-        verdicts += [each for each in plain.verdicts if each.direction == "backward"]
+    if problem.needs_backward and d_out_format is None:
+        reason = _NO_GAIN if _backward_flag() is None else "it is switched off by NVTE_FP8_DPA_BWD"
+        verdicts.append(Verdict("backward", "fp8", False, "", (reason,)))
     return Explanation(tuple(verdicts), mask=describe_mask(problem))
 
 
@@ -93,14 +95,28 @@ def warn_of_16_bits(refused: str) -> bool:
 
 
 @run_at_trace_time
-def _d_out_format(mode: str) -> str | None:
+def _backward_flag() -> int | None:
+    return native.flags().get("NVTE_FP8_DPA_BWD")
+
+
+def _d_out_format(mode: str, problem: Problem) -> str | None:
     """None for a 16-bit backward."""
-    return mode if native.flags()["NVTE_FP8_DPA_BWD"] else None
+    flag = _backward_flag()
+    pays = problem.q.shape[-1] > 64 or problem.v.shape[-1] > 64
+    return mode if (pays if flag is None else flag) else None
 
 
-def _refusals(problem: Problem, dtype: torch.dtype) -> str:
+def _refusals(problem: Problem, dtype: torch.dtype, d_out_format: str | None) -> str:
     if problem.q.dtype == torch.float32:
         return "\n  the inputs are fp32, which they stay; FP8 needs fp16 or bf16"
     if is_transformed() or is_in_dual_level():
         return "\n  FP8 does not run under torch.func or forward-mode differentiation"
-    return (fused_refusals if is_eager_call(problem) else traced_fused_refusals)(problem, dtype)
+    wanted = problem._replace(d_out_format=d_out_format)
+    if type(problem) is not Recalled:
+        return (fused_refusals if is_eager_call(problem) else traced_fused_refusals)(wanted, dtype)
+    # Asking the selector takes longer than the rest of a small call.
+    known = problem.memory.fp8_refusals
+    question = (dtype, d_out_format, is_deterministic(), native.environment())
+    if question not in known:
+        known[question] = fused_refusals(wanted, dtype)
+    return known[question]

@@ -88,9 +88,9 @@ def attention(
     }
     problem = recall(q, k, v, options)
     if given_fp8 is not None:
-        problem = fp8.with_operands(problem, given_fp8, (q_descale, k_descale, v_descale))
-        out, lse, row_max = fp8.attend_given(problem, given_fp8[0].dtype)
-        problem = restored(problem) if return_probs else problem
+        given = fp8.with_operands(problem, given_fp8, (q_descale, k_descale, v_descale))
+        out, lse, row_max = fp8.attend_given(problem, given, given_fp8[0].dtype)
+        problem = restored(given) if return_probs else problem
     elif precision.state.was_used and (mode := precision.current()):
         out, lse, row_max = fp8.attend_in_fp8(mode, problem)
     else:

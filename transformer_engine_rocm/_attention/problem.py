@@ -104,6 +104,7 @@ class Memory:
     gpu: int  # -1 for the CPU
     out: Layout
     statistics: Layout
+    fp8_refusals: dict[object, str] = dataclasses.field(default_factory=dict)
 
 
 class Recalled(Problem):

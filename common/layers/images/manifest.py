@@ -74,6 +74,7 @@ def _fp8_images(is_amd: bool, stages: int) -> Iterator[Image]:
     strip = _tile(4096, 128, IS_AMD=is_amd, STAGES=stages)
     for elements in ("16bit", "fp32"):
         yield Image("fp8", "cast", "", elements, 256, _tile(8192, 64, IS_AMD=is_amd), registers=80)
+    yield Image("restore", "restore", "", "16bit", 128, _tile(4096, 64))
     for variant, gate in _GATES.items():
         yield Image("fp8", "activation_cast", variant, "16bit", 256, strip | gate, registers=128)
         narrow = strip | gate | {"COLUMNS": 64}

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._base.checks import check_option, check_tensor
 from ..._base.extension import native
 from ..._base.tracing import is_eager
+from ..._ops.restore import restore_rows
 from ..problem import AXES, DTYPES, MAX_FUSED_HEAD_DIM, Problem, head_count, row_count
 from ..sequences import check_offsets, require_lengths
 from .formats import FP8_DTYPES, dtype_on, family_of, native_fp8
@@ -79,11 +80,10 @@ def cast(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tuple[Tensor, Te
 
 
 def restore(values: Tensor, descale: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
-    """What FP8 values stand for. They may have been rounded up past the largest fp16."""
-    sequence, _ = _owners(values, layout)
-    restored = values.float() * _for_each_row(descale, sequence, layout)
-    largest = torch.finfo(dtype).max
-    return restored.clamp(-largest, largest).to(dtype)
+    """What FP8 values stand for."""
+    is_packed = layout.tensor_format == "thd"
+    of_rows = _with_gaps(descale)[_owners(values, layout)[0]] if is_packed else descale[:, None]
+    return restore_rows(values, _in_format(of_rows, layout), dtype)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -117,8 +117,9 @@ def _in_format(rows: Tensor, layout: Layout) -> Tensor:
     return rows.transpose(1, 2)[..., None].movedim((0, 1, 2), AXES[layout.tensor_format])
 
 
-def _for_each_row(descale: Tensor, sequence: Tensor, layout: Layout) -> Tensor:
-    return _in_format(torch.cat([descale, descale.new_ones(1, descale.shape[1])])[sequence], layout)
+def _with_gaps(descale: Tensor) -> Tensor:
+    """With one more sequence, for the rows outside all others."""
+    return torch.cat([descale, descale.new_ones(1, descale.shape[1])])
 
 
 def _cast_with_pytorch(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -140,7 +141,7 @@ def _cast_with_pytorch(tensor: Tensor, dtype: torch.dtype, layout: Layout) -> tu
     fraction, exponent = torch.frexp(peak.double() / torch.finfo(dtype).max)
     exponent = (exponent - (fraction == 0.5).int()).clamp(min=-126)
     descale = ((exponent + 127) << 23).view(torch.float32).where(peak.isfinite(), torch.nan)
-    values = (tokens / _for_each_row(descale, sequence, layout)).nan_to_num(0)
+    values = (tokens / _in_format(_with_gaps(descale)[sequence], layout)).nan_to_num(0)
     return values.to(dtype).contiguous(), descale
 
 

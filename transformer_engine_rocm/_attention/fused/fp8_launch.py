@@ -62,6 +62,7 @@ def _padded(statistics: Tensor, problem: Problem) -> Tensor:
 
     Zeros would tell Hopper's backward that every row is a copy of one value.
     """
-    planes, *shape = launch.output_shapes(problem)[1]
-    filler = statistics.new_full((planes - len(statistics), *shape), 0x09090909, dtype=torch.int32)
-    return torch.cat([statistics, filler.view(torch.float32)])
+    padded = statistics.new_empty(launch.output_shapes(problem)[1])
+    padded[: len(statistics)] = statistics
+    padded[len(statistics) :].view(torch.int32).fill_(0x09090909)
+    return padded

@@ -52,12 +52,25 @@ def ask_selector(
 
     With an `fp8_dtype`, they are about the call once it has been cast to that.
     """
-    fp8 = []
-    if fp8_dtype is not None:
-        q, k, v = (Placeholder(tensor.shape) for tensor in (problem.q, problem.k, problem.v))
-        in_fp8 = problem.needs_backward and problem.d_out_format is not None
-        problem = problem._replace(q=q, k=k, v=v, q8=q, needs_backward=in_fp8)
-        fp8.append(native_fp8(fp8_dtype, problem.d_out_format))
+    if fp8_dtype is None:
+        return _ask(problem, dtype, device)
+    q, k, v = (Placeholder(tensor.shape) for tensor in (problem.q, problem.k, problem.v))
+    problem, fp8 = problem._replace(q=q, k=k, v=v), native_fp8(fp8_dtype, problem.d_out_format)
+    if problem.d_out_format is not None or not problem.needs_backward:
+        return _ask(problem._replace(q8=q), dtype, device, fp8)
+    verdicts, orders = _ask(problem._replace(q8=q, needs_backward=False), dtype, device, fp8)
+    if list_refusals(verdicts):
+        return verdicts, orders
+    # The backward is that of a 16-bit call, with the FP8 kernels' dropout.
+    plain, plain_orders = _ask(problem._replace(dropout_family=NATIVE_FAMILY), dtype, device)
+    if list_refusals(plain):
+        return plain, plain_orders
+    return verdicts + [each for each in plain if each.direction == "backward"], orders
+
+
+def _ask(
+    problem: Any, dtype: torch.dtype, device: torch.device, *fp8: tuple[Any, ...]
+) -> tuple[list[Verdict], list[Order]]:
     directions = (FORWARD, BACKWARD) if problem.needs_backward else (FORWARD,)
     if reasons := _refusals(problem, device):
         return [
