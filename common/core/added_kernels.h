@@ -26,6 +26,10 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_backward_mask_alibi_dropout_",
     "hopper_forward_softcap_dropout_",
     "hopper_backward_softcap_dropout_",
+    "hopper_forward_dropout_bf16_d256",
+    "hopper_forward_dropout_fp16_d256",
+    "hopper_backward_dropout_bf16_d256",
+    "hopper_backward_dropout_fp16_d256",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

@@ -67,8 +67,8 @@ def test_without_kernels(dtype, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("codes", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
-def test_every_code_is_restored(fp8_device, name, codes):
+def test_every_code_is_restored(fp8_device, name):
+    codes = formats.dtype_on(torch.device(fp8_device), "e4m3")
     inputs = make_inputs(CASES[name], fp8_device)
     lengths, dtype, shape = inputs.length_arguments, inputs.case.dtype, inputs.tensors["q"].shape
     offsets = lengths.get("cu_seqlens_q"), lengths.get("cu_seqlens_q_padded")

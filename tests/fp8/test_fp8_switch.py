@@ -40,7 +40,7 @@ def test_blocks_nest_and_the_backward_follows_its_forward(fp8_device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("head_dim", [64, 80])
+@pytest.mark.parametrize("head_dim", [64, 128])
 def test_the_head_size_sets_the_precision_of_the_backward(
     fp8_device, monkeypatch, head_dim, compiled
 ):

@@ -20,7 +20,7 @@ from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
 from .problem import Problem, Recalled, Result, head_count, is_eager_call
 
 _NAMES = ("q", "k", "v")
-_NO_GAIN = "16 bits are faster for heads up to 64; NVTE_FP8_DPA_BWD=1 asks for FP8"
+_NO_GAIN = "16 bits are faster for this call; NVTE_FP8_DPA_BWD=1 asks for FP8"
 
 
 def attend_in_fp8(mode: str, problem: Problem) -> Result:
@@ -102,8 +102,15 @@ def _backward_flag() -> int | None:
 def _d_out_format(mode: str, problem: Problem) -> str | None:
     """None for a 16-bit backward."""
     flag = _backward_flag()
-    pays = problem.q.shape[-1] > 64 or problem.v.shape[-1] > 64
-    return mode if (pays if flag is None else flag) else None
+    return mode if (_gains_by_fp8_backward(problem) if flag is None else flag) else None
+
+
+def _gains_by_fp8_backward(problem: Problem) -> bool:
+    """It computes the weights twice, and pads heads to 64, 128 or 256 channels."""
+    qk, v = problem.q.shape[-1], problem.v.shape[-1]
+    if qk > 192 or v > 128:
+        return True
+    return problem.dropout == 0 and qk <= 128 and (qk > 96 or v > 96)
 
 
 def _refusals(problem: Problem, dtype: torch.dtype, d_out_format: str | None) -> str:

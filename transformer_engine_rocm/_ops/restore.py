@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import kernels
 
-_E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_IMAGES = {torch.float8_e4m3fn: "restore_16bit", torch.float8_e4m3fnuz: "restore_fnuz_16bit"}
 
 
 def restore_rows(values: Tensor, descales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -22,15 +22,15 @@ def restore_rows(values: Tensor, descales: Tensor, dtype: torch.dtype) -> Tensor
     kernel.launch(
         kernels.ceil_div(count, kernel.rows),
         *(out, values, descales, *descales.stride(), *descales.shape[1:], count, width),
-        *(values.dtype is torch.float8_e4m3fnuz, largest, kernels.DTYPE_CODES[dtype]),
+        *(largest, kernels.DTYPE_CODES[dtype]),
     )
     return out
 
 
 def _kernel_for(values: Tensor, descales: Tensor) -> kernels.Kernel | None:
-    if not kernels.serve_eagerly(descales, values) or values.dtype not in _E4M3:
+    if not kernels.serve_eagerly(descales, values) or values.dtype not in _IMAGES:
         return None
     width = values.shape[-1]
     has_vectors = values.is_contiguous() and values.data_ptr() % 16 == width % kernels.VECTOR == 0
     fits = has_vectors and 0 < values.numel() < width << 31 and not descales.is_neg()
-    return kernels.find("restore_16bit", values.get_device()) if fits else None
+    return kernels.find(_IMAGES[values.dtype], values.get_device()) if fits else None

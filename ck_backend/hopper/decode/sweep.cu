@@ -142,13 +142,13 @@ class Consumer {
     }
     publish_to_async_units();
     sync_warpgroup(consumer_);
+    queries_.open(q, 0);
   }
 
   __device__ void take_in(const Stretch& stretch, uint32_t step, int start) {
     Fragment<kStreamedRows> scores;
     shared_.k().wait(step);
-    start_row_products<kHeadDimQK>(scores, shared_.q_tiles[consumer_].corner(),
-                                   shared_.k()[step].corner());
+    queries_.start_products(scores, shared_.q_tiles[consumer_], 0, shared_.k()[step].corner());
     finish<0>(scores);
     shared_.k().release(step);
 
@@ -232,6 +232,7 @@ class Consumer {
   const int consumer_, phase_;
   const Turns<kConsumers> turns_{consumer_};
   const Row rows_[2] = {row_at(fragment_row(0)), row_at(fragment_row(1))};
+  OwnRows<kHeadDimQK, kHeadDimQK <= 128 ? kHeadDimQK : 0> queries_;
   OnlineSoftmax softmax_;
   Fragment<kHeadDimV> out_;
 };

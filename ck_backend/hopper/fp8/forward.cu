@@ -134,7 +134,7 @@ class Consumer {
         if (!Scores::has_bit(kept, half, column % kDrawnKeys)) score = 0;
       });
     }
-    weights_.round_from(scores);
+    weights_.round_from<pack_fractions>(scores);
     keys_.advance(p_);
     ++step_;
   }

@@ -43,13 +43,11 @@ constexpr int kHeldChannels = [] {
 }();
 constexpr bool kHoldsValues = kHeldChannels == kHeadDimQK;
 
+constexpr bool kRunsBoth = kOfValues && !kIsCramped;  // of a step's first two products at once
 constexpr bool kStartsValuesEarly = kOfValues && !(kFeatures & kDropout);
 
 // dO . v - delta comes out of one product whose sums start from -delta.
 constexpr bool kStartsFromDelta = kOfValues && !(kFeatures & kDropout);
-
-// A key above this has all of its row's weight, to within the exponent's rounding.
-constexpr float kWholeWeight = 1 - 0x1p-14f;
 
 #ifdef ONLY_A_PART
 constexpr bool kSweepsPart = true;
@@ -58,9 +56,18 @@ constexpr bool kSweepsPart = false;
 #endif
 
 // dQ is handed to the copy engine under the next step's first products, where that measured faster.
-constexpr bool kSendsLate = kOfValues && !kIsCramped && kHeadDimQK > 64;
+constexpr bool kSendsLate = kRunsBoth && kHeadDimQK > 64;
 
 using Cursor = ConsumerCursor<true>;
+
+// A usual step hides no score, mends no row and waits for no turn. It has a copy of the code
+// without those branches, across which the assembler could move nothing.
+enum StepKind { kFirst, kLater, kUsual };
+// These would spill with it.
+constexpr bool kHasUsualSteps =
+    !kSweepsPart && (kHeadDimQK != 128 || (kFeatures != kMask + kAlibi &&
+                                           kFeatures != kMask + kSoftcap &&
+                                           kFeatures != kSoftcap + kDropout));
 
 class Consumer {
  public:
@@ -84,12 +91,12 @@ class Consumer {
         shared_.v().wait(tile_);
         values_.open(shared_.v()[tile_], first_row());
       }
-      take_step<true>(at, --steps_left == 0);
+      take_step<kFirst>(at, --steps_left == 0);
       if constexpr (kHoldsValues) shared_.v().release(tile_);
       if (kOfScores && tile_ > 0) shared_.finishers.confirm_added(tile_ - 1);
       while (steps_left > 0) {
         at.advance(p_);
-        take_step<false>(at, --steps_left == 0);
+        take_step<kLater>(at, --steps_left == 0);
       }
 
       if constexpr (kHasMask) {  // Hearing the last step again spares the loop a register.
@@ -105,7 +112,7 @@ class Consumer {
       }
       shared_.k().release(tile_);
       if constexpr (kOfScores) {
-        add_to_sums<true>(d_q);
+        add_to_sums<kLater, true>(d_q);
         write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk, 0);
       }
       if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v, kHeadDimQK);
@@ -124,7 +131,7 @@ class Consumer {
   struct Preloaded {
     float lse[kStreamedRows / 4];
     float slope;
-    bool is_large;
+    bool is_large, has_copy;
   };
 
   __device__ const Work& work() const { return shared_.work[tile_]; }
@@ -133,34 +140,41 @@ class Consumer {
     return shared_.statistics[step_ % kStreamedStages];
   }
 
-  template <bool kIsFirst>
+  template <StepKind kKind>
   __device__ void take_step(Cursor& at, bool is_last) {
-    PackedScores weights, d_scores;
     if constexpr (!kOfScores) {
-      accumulate_values_alone(weights, at);
+      accumulate_values_alone(at);
     } else {
-      differentiate(weights, d_scores, at);
-      if constexpr (!kHoldsValues) shared_.v().release_if(is_last, tile_);
-      if constexpr (kIsCramped || !kOfValues) {
-        accumulate_queries_last<kIsFirst>(weights, d_scores);
+      Scores scores, d_weights;
+      const Preloaded preloaded = start_step(scores, d_weights, at);
+      if (kHasUsualSteps && kKind == kLater && is_usual(at, preloaded)) {
+        finish_step<kUsual>(scores, d_weights, at, preloaded, is_last);
       } else {
-        accumulate_queries_first<kIsFirst>(weights, d_scores);
+        finish_step<kKind>(scores, d_weights, at, preloaded, is_last);
       }
     }
     pending_slot_ = at.slot;
     ++step_;
   }
 
-  __device__ void accumulate_values_alone(PackedScores& weights, Cursor& at) {
-    static_assert(kOfScores || !(kFeatures & kDropout));
+  __device__ bool is_usual(const Cursor& at, const Preloaded& preloaded) const {
+    const bool shows_all =
+        kHasMask ? at.pattern == NVTE_ATTN_TILE_SHOWN : visibility_.is_interior(at.start);
+    return shows_all & !(preloaded.is_large | preloaded.has_copy) & !p_.d_q_turns;
+  }
+
+  __device__ void accumulate_values_alone(Cursor& at) {
     Scores scores;
     const Preloaded preloaded = await_queries(at);
     start_scores(scores);
     Hidden hidden;
     hidden.gather(p_.mask, work(), consumer_, at);
+    const PackedScores draws = draw_dropout(at);
     finish<0>(scores);
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores);
-    weigh(scores, at, preloaded, hidden, [](float, float, int, int) {});
+    weigh<kLater>(scores, at, preloaded, hidden, [](float, float, int, int) {});
+    if constexpr (kFeatures & kDropout) dropout_.clear_dropped(scores, draws);
+    PackedScores weights;
     weights.round_from(scores);
     start_value_gradient(weights);
     shared_.q().release(step_);
@@ -168,47 +182,57 @@ class Consumer {
     shared_.d_out().release(step_);
   }
 
-  // Gives the weights and the scores' gradient.
-  __device__ void differentiate(PackedScores& packed_weights, PackedScores& d_scores, Cursor& at) {
-    static_assert(!(kFeatures & kSoftcap) || !(kFeatures & (kBias | kAlibi)));
-    static_assert(!kCapsFirst || !kIsCramped);
-    Scores weights, d_weights;
+  __device__ Preloaded start_step(Scores& scores, Scores& d_weights, Cursor& at) {
     // With one stage of each, this order gives both operands the most time to be loaded again.
     if constexpr (!kOfValues) start_weight_gradient(d_weights);
     const Preloaded preloaded = await_queries(at);
     if constexpr (kStartsFromDelta && !kIsCramped) load_delta(d_weights);
-    start_scores(weights);
+    start_scores(scores);
     if constexpr (!kOfValues) {
       finish<1>(d_weights);
       shared_.d_out().release(step_);
-      d_weights.for_each(
-          [&](float& d_weight, int, int column) { d_weight += minus_delta(column); });
+      d_weights.for_each([&](float& d_weight, int, int column) {
+        if (!(kFeatures & kDropout)) d_weight += minus_delta(column);
+      });
     }
-    constexpr bool kRunsBoth = kOfValues && !kIsCramped;
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
     if (kSendsLate) send_unsent();
-    Hidden hidden;
-    hidden.gather(p_.mask, work(), consumer_, at);
-    PackedScores draws;
-    if constexpr (kFeatures & kDropout) {  // While the products run
-      draws = dropout_.draw<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
-      draws.pin();
+    return preloaded;
+  }
+
+  template <StepKind kKind>
+  __device__ void finish_step(Scores& scores, Scores& d_weights, const Cursor& at,
+                              const Preloaded& preloaded, bool is_last) {
+    PackedScores weights, d_scores;
+    differentiate<kKind>(scores, d_weights, weights, d_scores, at, preloaded);
+    if constexpr (!kHoldsValues) shared_.v().release_if(is_last, tile_);
+    if constexpr (kRunsBoth) {
+      accumulate_queries_first<kKind>(weights, d_scores);
+    } else {
+      accumulate_queries_last<kKind>(weights, d_scores);
     }
+  }
+
+  // Gives the weights and the scores' gradient. `weights` holds the scores at first.
+  template <StepKind kKind>
+  __device__ void differentiate(Scores& weights, Scores& d_weights, PackedScores& packed_weights,
+                                PackedScores& d_scores, const Cursor& at,
+                                const Preloaded& preloaded) {
+    static_assert(!(kFeatures & kSoftcap) || !(kFeatures & (kBias | kAlibi)));
+    static_assert(!kCapsFirst || !kIsCramped);
+    Hidden hidden;
+    if constexpr (kKind != kUsual) hidden.gather(p_.mask, work(), consumer_, at);
+    const PackedScores draws = draw_dropout(at);
     finish<kRunsBoth>(weights);
 
     PackedScores cap_slopes;
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, weights);
     if constexpr (kCapsLast) cap_slopes = slopes_of_cap(weights);
-    if constexpr (kCapsFirst) {
-      finish<0>(d_weights);
-      // The saturation makes the cap's derivative 0 for a hidden score.
-      weigh(weights, at, preloaded, hidden, [&](float capped, float ceiling, int half, int column) {
-        d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, ceiling));
-      });
-    } else {
-      weigh(weights, at, preloaded, hidden, [](float, float, int, int) {});
-    }
-    const uint32_t whole = kFeatures & kDropout ? find_whole(weights) : 0;
+    if constexpr (kCapsFirst) finish<0>(d_weights);
+    // The saturation makes the cap's derivative 0 for a hidden score.
+    weigh<kKind>(weights, at, preloaded, hidden, [&](float capped, float top, int half, int column) {
+      if (kCapsFirst) d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, top));
+    });
     if constexpr (kFeatures & kDropout) {  // A dropped weight is marked by its sign.
       weights.for_each([&](float& weight, int half, int column) {
         if (!dropout_.keeps(draws, half, column)) weight = -weight;
@@ -216,7 +240,7 @@ class Consumer {
     }
     packed_weights.round_from(weights);
     if constexpr (kStartsValuesEarly) start_value_gradient(packed_weights);
-    const bool has_copy = !(kFeatures & kDropout) && statistics().has_copy;
+    const bool has_copy = kKind != kUsual && statistics().has_copy;
     if constexpr (kIsCramped) {
       if constexpr (kStartsFromDelta) load_delta(d_weights);
       start_weight_gradient(d_weights);
@@ -236,10 +260,7 @@ class Consumer {
         d_weight =
             kFeatures & kDropout ? under_dropout(weight, d_weight, column) : d_weight * weight;
       });
-      if constexpr (kFeatures & kDropout) {
-        packed_weights.clear_negatives();
-        mend_whole(d_weights, whole);
-      }
+      if constexpr (kFeatures & kDropout) packed_weights.clear_negatives();
       if constexpr (kCapsLast) {
         d_weights.for_each(
             [&](float& d_score, int half, int column) { d_score *= cap_slopes.at(half, column); });
@@ -248,7 +269,16 @@ class Consumer {
       d_scores.round_from(d_weights);
     }
     if (!kHasBias && has_copy) mend_rounded_copies(d_scores, packed_weights);
-    if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums(d_weights, at);
+    if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums<kKind>(d_weights, at);
+  }
+
+  // While the products run.
+  __device__ PackedScores draw_dropout(const Cursor& at) const {
+    if constexpr (!(kFeatures & kDropout)) return {};
+    PackedScores draws =
+        dropout_.draw<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
+    draws.pin();
+    return draws;
   }
 
   __device__ static PackedScores slopes_of_cap(Scores capped) {
@@ -268,7 +298,7 @@ class Consumer {
     shared_.q().wait(step_);
     shared_.relay.hear(step_, at);
     if constexpr (kHasMask) load_slope();  // Only now is the head known.
-    preloaded.is_large = statistics().is_large;
+    preloaded.is_large = statistics().is_large, preloaded.has_copy = statistics().has_copy;
 #pragma unroll
     for (int i = 0; i < kPreloadsLse * kStreamedRows / 4; ++i)
       preloaded.lse[i] = statistics().lse[fragment_first_column() + i / 2 * 8 + i % 2];
@@ -285,7 +315,7 @@ class Consumer {
 
   // Turns scores, capped already, into the forward's weights. Each score is first shown to
   // visit(score, 1, half, column); any further visit has infinity in place of the 1.
-  template <typename Visit>
+  template <StepKind kKind, typename Visit>
   __device__ void weigh(Scores& scores, const Cursor& at, const Preloaded& preloaded,
                         const Hidden& hidden, Visit visit) {
     if constexpr (kHasBias) {
@@ -295,10 +325,12 @@ class Consumer {
     }
     if constexpr (kFeatures & kAlibi)
       apply_alibi(p_, scores, preloaded.slope, first_key_ - diagonal_ - at.start);
-    if constexpr (!kHasMask) visibility_.apply(scores, work(), consumer_, at.start);
-    hidden.apply(scores, at);
+    if constexpr (kKind != kUsual) {
+      if constexpr (!kHasMask) visibility_.apply(scores, work(), consumer_, at.start);
+      hidden.apply(scores, at);
+    }
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
-    if (preloaded.is_large) {
+    if (kKind != kUsual && preloaded.is_large) {
       const float* const large_lse = statistics().large_lse + fragment_first_column();
       scores.for_each([&](float& score, int half, int column) {
         visit(score, 1, half, column);
@@ -322,27 +354,7 @@ class Consumer {
                 weight * minus_delta(column));
   }
 
-  __device__ static uint32_t find_whole(Scores& weights) {
-    static_assert(!(kFeatures & kDropout) || Scores::kSize <= 32);
-    uint32_t whole = 0;
-    if (__any_sync(kWholeWarp, may_exceed(weights, {kWholeWeight, kWholeWeight}))) {
-      weights.for_each([&](float& weight, int half, int column) {
-        whole |= (weight > kWholeWeight) << Scores::index(half, column);
-      });
-    }
-    return whole;
-  }
-
-  // Under a whole weight, all but d_lse in the gradient is the rounding of the rescaled output.
-  __device__ void mend_whole(Scores& d_scores, uint32_t whole) const {
-    if (!__any_sync(kWholeWarp, whole)) return;
-    d_scores.for_each([&](float& d_score, int half, int column) {
-      if (Scores::has_bit(whole, half, column))
-        d_score = statistics().whole_d_score[fragment_first_column() + column];
-    });
-  }
-
-  // The same without dropout, where the statistics can tell which rows to look at.
+  // Under a whole weight, the gradient is nothing but rounding.
   __device__ float mended(float d_score, const PackedScores& weights, int half, int column) const {
     const float whole = statistics().whole_d_score[fragment_first_column() + column];
     return weights.is_one(half, column) && !isnan(whole) ? whole : d_score;
@@ -364,7 +376,7 @@ class Consumer {
   }
 
   // dQ goes to memory under the product for dK.
-  template <bool kIsFirst>
+  template <StepKind kKind, bool kIsFirst = kKind == kFirst>
   __device__ void accumulate_queries_first(PackedScores& weights, PackedScores& d_scores) {
     QueryGradient d_q;
     if constexpr (!kIsFirst) start_query_gradient(d_q);
@@ -375,11 +387,11 @@ class Consumer {
 
     if constexpr (!kIsFirst) finish<kStartsValuesEarly ? 1 : 2>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums<false>(d_q);
+    if constexpr (!kIsFirst) add_to_sums<kKind, false>(d_q);
     finish<0>(d_k_, d_v_, weights, d_scores);
     shared_.d_out().release(step_);
     shared_.q().release(step_);
-    if (kIsFirst || p_.d_q_turns) return;
+    if (kIsFirst || (kKind != kUsual && p_.d_q_turns)) return;
     publish_to_async_units();  // It would be slow while products run.
     if constexpr (kSendsLate) {
       unsent_slot_ = pending_slot_;
@@ -389,7 +401,7 @@ class Consumer {
   }
 
   // dQ waits for the registers of the other products, and covers the loading of the next queries.
-  template <bool kIsFirst>
+  template <StepKind kKind, bool kIsFirst = kKind == kFirst>
   __device__ void accumulate_queries_last(PackedScores& weights, PackedScores& d_scores) {
     if constexpr (kOfValues && !kStartsValuesEarly) start_value_gradient(weights);
     if constexpr (!kIsFirst) shared_.d_scores_swapped.wait(step_ - 1);
@@ -407,7 +419,7 @@ class Consumer {
     if constexpr (!kIsFirst) start_query_gradient(d_q);
     if constexpr (!kIsFirst) finish<0>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums<true>(d_q);
+    if constexpr (!kIsFirst) add_to_sums<kKind, true>(d_q);
   }
 
   __device__ void start_scores(Scores& scores) {
@@ -439,11 +451,11 @@ class Consumer {
                                   share.second_channel - share.first_channel));
   }
 
-  template <bool kSendsAtOnce>
+  template <StepKind kKind, bool kSendsAtOnce>
   __device__ void add_to_sums(const QueryGradient& d_q) {
     const QueryGradientSums sums(p_.d_q_sums, pending_slot_, warp_);
     const int channels = QueryGradientShare(consumer_).channels;
-    if (p_.d_q_turns)
+    if (kKind != kUsual && p_.d_q_turns)
       return shared_.ordering.add_to_queries(step_ - 1, [&] { sums.add(d_q, channels); });
     sums.stage<kStagedOfQueries>(shared_.staging[warp_], d_q, channels);
     if constexpr (kSendsAtOnce && kStagedOfQueries > 0) {
@@ -463,10 +475,12 @@ class Consumer {
     unsent_slot_ = -1;
   }
 
+  template <StepKind kKind>
   __device__ void add_to_bias_sums(const Scores& d_scores, const Cursor& at) {
     const BiasGradientSums sums(p_.bias.gradient_sums,
                                 bias_slot(p_.bias, batch_, at.head, first_key_, at.start), warp_);
-    if (p_.bias.turns) return shared_.ordering.add_to_bias(step_, [&] { sums.add(d_scores); });
+    if (kKind != kUsual && p_.bias.turns)
+      return shared_.ordering.add_to_bias(step_, [&] { sums.add(d_scores); });
     sums.stage<kStagedOfBias>(shared_.staging[warp_], d_scores, kStreamedRows);
     publish_to_async_units();
     sums.send<kStagedOfBias>(shared_.staging[warp_], kStreamedRows);

@@ -271,11 +271,7 @@ class Consumer {
     if constexpr (kWithSum) finish_sum();
     scores_.pin();
     softmax_.weigh<kEarlyColumns, kStreamedRows>(scores_, exponent);
-    if constexpr (kFeatures & kDropout) {
-      scores_.for_each([&](float& weight, int half, int column) {
-        if (!dropout_.keeps(draws, half, column)) weight = 0;
-      });
-    }
+    if constexpr (kFeatures & kDropout) dropout_.clear_dropped(scores_, draws);
     weights_.round_from(scores_);
     weights_.pin();
     keys_.advance(p_);

@@ -13,15 +13,25 @@ struct Piece {
   uint4 out, d_out;
   uint2 codes;
 
-  __device__ void add_to(RowShare& share) const {
-    const auto add = [&](uint32_t out_pair, uint32_t pair_codes, uint32_t d_out_pair) {
-      const float2 a = with_residuals(out_pair, pair_codes), b = unpack(d_out_pair);
-      share.delta = fmaf(a.x, b.x, fmaf(a.y, b.y, share.delta));
-    };
-    add(out.x, codes.x, d_out.x), add(out.y, codes.x >> 16, d_out.y);
-    add(out.z, codes.y, d_out.z), add(out.w, codes.y >> 16, d_out.w);
+  __device__ void add_to(RowShare& share, float dropout_rescale) const {
+    const float2 exact[4] = {with_residuals(out.x, codes.x), with_residuals(out.y, codes.x >> 16),
+                             with_residuals(out.z, codes.y), with_residuals(out.w, codes.y >> 16)};
+    const float2 gradients[4] = {unpack(d_out.x), unpack(d_out.y), unpack(d_out.z),
+                                 unpack(d_out.w)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      share.delta = fmaf(exact[i].x, gradients[i].x, fmaf(exact[i].y, gradients[i].y, share.delta));
+
+    uint2 lost = codes;
+    if (dropout_rescale != 1) {  // Only without it would the output equal a key's value.
+      const auto code = [&, kept = __fdividef(1, dropout_rescale)](int i) {
+        const float low = exact[i].x * kept, high = exact[i].y * kept;
+        return encode_residuals(low, high, pack(low, high));
+      };
+      lost = {gather_residuals(code(0), code(1)), gather_residuals(code(2), code(3))};
+    }
     constexpr uint32_t kSigns = 0x80808080;
-    share.lost += __vsadu4(codes.x ^ kSigns, kSigns) + __vsadu4(codes.y ^ kSigns, kSigns);
+    share.lost += __vsadu4(lost.x ^ kSigns, kSigns) + __vsadu4(lost.y ^ kSigns, kSigns);
   }
 };
 
@@ -50,7 +60,7 @@ __device__ RowShare share_of_row(const Params& p, const Work& work, bool is_toke
   RowShare shares[kRows] = {};
 #pragma unroll
   for (int i = 0; i < kRows * kPanels; ++i)
-    pieces[i / kPanels][i % kPanels].add_to(shares[i / kPanels]);
+    pieces[i / kPanels][i % kPanels].add_to(shares[i / kPanels], p.dropout_rescale);
 #pragma unroll
   for (int half = kRows / 2; half > 0; half /= 2) {
     const int distance = half * kThreadsPerRow;

@@ -44,6 +44,14 @@ class Dropout {
     return (column % 2 ? pair : pair << 16) >= threshold_;
   }
 
+  template <int kColumns>
+  __device__ void clear_dropped(Fragment<kColumns>& weights,
+                                const PackedFragment<kColumns>& draws) const {
+    weights.for_each([&](float& weight, int half, int column) {
+      if (!keeps(draws, half, column)) weight = 0;
+    });
+  }
+
   // Calls visit(half, column, is_kept).
   template <int kColumns, bool kKeysOnRows, typename Visit>
   __device__ void for_each(uint32_t batch_and_head, int first_row, int first_column,

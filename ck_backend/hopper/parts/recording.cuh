@@ -59,7 +59,7 @@ __device__ void record_statistics(const Params& p, const Work& work, int64_t slo
     statistics.lse[row_in_tile] =
         has_weights ? fmaf(is_large ? 0 : lse, kLog2E, residual * kLog2E) : INFINITY;
     statistics.minus_delta[row_in_tile] = -delta;
-    statistics.whole_d_score[row_in_tile] = is_copy || p.dropout_threshold ? d_lse : NAN;
+    statistics.whole_d_score[row_in_tile] = is_copy ? 0 : NAN;
     statistics.large_lse[row_in_tile] = has_weights ? lse : 0;
   }
   if (threadIdx.x == 0) statistics.is_large = is_large, statistics.has_copy = has_copy;

@@ -10,7 +10,7 @@ struct alignas(16) StatisticsOf {
   // In powers of two, and +inf for a row without weights, which makes them recompute as zeros.
   float lse[kQueries];
   float minus_delta[kQueries];  // d_lse - out . d_out
-  // For a key with all the weight: d_lse. NaN where the output shows that there is none.
+  // For a key with all the weight: 0. NaN where the output shows that there is none.
   float whole_d_score[kQueries];
   // If some row is past kLargeExponent, the forward's own values are here, and `lse` holds only
   // their residuals.

@@ -27,7 +27,7 @@ def images(architecture: str) -> list[Image]:
     # A kernel with many registers has few threads, so its loop fetches ahead through shared memory.
     stages = 1 if is_amd else 3
     found = [*_images_of_16_bits(stages), *_images_of_any_elements()]
-    return [*found, *_fp8_images(is_amd, stages)] if architecture in _WITH_FP8 else found
+    return [*found, *_fp8_images(architecture, stages)] if architecture in _WITH_FP8 else found
 
 
 def _tile(elements: int, columns: int, **others: int) -> dict[str, int]:
@@ -70,11 +70,13 @@ def _strip_images(elements: str, strip: dict[str, int]) -> Iterator[Image]:
     yield Image("dropout", "dropout_add", "", elements, 128, strip)
 
 
-def _fp8_images(is_amd: bool, stages: int) -> Iterator[Image]:
+def _fp8_images(architecture: str, stages: int) -> Iterator[Image]:
+    is_amd, is_fnuz = architecture.startswith("gfx"), architecture == "gfx942"
     strip = _tile(4096, 128, IS_AMD=is_amd, STAGES=stages)
     for elements in ("16bit", "fp32"):
         yield Image("fp8", "cast", "", elements, 256, _tile(8192, 64, IS_AMD=is_amd), registers=80)
-    yield Image("restore", "restore", "", "16bit", 128, _tile(4096, 64))
+    rows = _tile(4096, 64, IS_FNUZ=is_fnuz)
+    yield Image("restore", "restore", "fnuz" * is_fnuz, "16bit", 128, rows)
     for variant, gate in _GATES.items():
         yield Image("fp8", "activation_cast", variant, "16bit", 256, strip | gate, registers=128)
         narrow = strip | gate | {"COLUMNS": 64}

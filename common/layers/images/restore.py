@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .parts import Bytes, Count, Data, Dtype, Flag, Real, Scalar, Width, rows_from, store
+from .parts import Bytes, Count, Data, Dtype, Real, Scalar, Width, rows_from, store
 
 
 class Descales(NamedTuple):
@@ -28,32 +28,24 @@ def _descale_of(descales: Descales, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _widen(codes: tl.tensor, is_fnuz: tl.tensor) -> tl.tensor:
-    """Moved into an fp16, the bits keep their meaning but for the exponent's bias."""
-    bits = (codes.to(tl.int16) << 7) & ~0x4000
-    values = bits.to(tl.float16, bitcast=True).to(tl.float32) * tl.where(is_fnuz != 0, 128.0, 256.0)
-    is_nan = tl.where(is_fnuz != 0, codes == -128, (codes & 0x7F) == 0x7F)
-    return tl.where(is_nan, float("nan"), values)
-
-
-@triton.jit
 def restore(
     out: Data,
     codes: Bytes,
     descales: Descales,
     count: Count,
     width: Width,
-    is_fnuz: Flag,
     largest: Real,
     dtype: Dtype,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    IS_FNUZ: tl.constexpr,
 ) -> None:
+    FORMAT: tl.constexpr = tl.float8e4b8 if IS_FNUZ else tl.float8e4nv
     rows = rows_from(tl.program_id(0) * ROWS, ROWS)
     descale = _descale_of(descales, tl.minimum(rows, count - 1).to(tl.int32))
     for first_column in range(0, width, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
         places, inside = rows * width + columns, (rows < count) & (columns < width)
-        values = _widen(tl.load(codes + places, inside), is_fnuz) * descale
-        values = tl.where(values > largest, largest, tl.where(values < -largest, -largest, values))
+        values = tl.load(codes + places, inside).to(FORMAT, bitcast=True).to(tl.float32) * descale
+        values = tl.clamp(values, -largest, largest, tl.PropagateNan.ALL)
         store(out, places, values, inside, dtype)
