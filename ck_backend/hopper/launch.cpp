@@ -133,8 +133,6 @@ void Launch::reserve_counters() {
 void Launch::reserve_bias_sums() {
   params_.bias.key_tiles = ceil_div(problem_.bias.shape[3], image_.own_rows());
   params_.bias.query_tiles = ceil_div(problem_.bias.shape[2], image_.streamed_rows);
-  params_.bias.has_diagonal = common_diagonal(problem_).has_value();
-  params_.bias.diagonal = common_diagonal(problem_).value_or(0);
   params_.bias.gradient_sums =
       workspace_.reserve<float>(bias_slots() * image_.own_rows() * image_.streamed_rows);
   if (is_ordered()) params_.bias.turns = workspace_.reserve<int32_t>(bias_slots());

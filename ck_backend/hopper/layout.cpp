@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "core/dropout.h"
+#include "core/mask_tiles.h"
 #include "runtime/gpu_runtime.h"
 
 namespace te_rocm::hopper {
@@ -87,6 +88,8 @@ Params params_of(const Problem& problem, const Round& round) {
   params.window_left = window_reach(problem.window_left);
   params.window_right = window_reach(problem.window_right);
   params.head_by_head = has_window(problem);
+  params.common_diagonal = common_diagonal(problem).value_or(0);
+  params.has_common_diagonal = common_diagonal(problem).has_value();
   params.bottom_right = problem.bottom_right;
   params.scale = problem.scale;
   // A bias can be so large that the log-sum-exp's residual could not hold a product's rounding.

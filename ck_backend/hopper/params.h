@@ -109,8 +109,6 @@ struct Bias {
   int32_t* turns;        // how many tiles have added to each; null if any order will do
   int32_t batch, heads;  // 1 where it broadcasts
   int32_t key_tiles, query_tiles;
-  int32_t diagonal;  // of all sequences, if has_diagonal
-  bool has_diagonal;
   float product_factor, sum_factor;  // score = (product_factor * q.k + bias) * sum_factor
 };
 
@@ -153,7 +151,8 @@ struct Params {
 
   int32_t batch, heads, heads_per_kv, head_dim_qk, head_dim_v;
   int32_t window_left, window_right;
-  bool bottom_right;
+  int32_t common_diagonal;  // of all sequences, if they have one
+  bool has_common_diagonal, bottom_right;
   bool head_by_head;  // how a key tile goes through its group; see QueryCursor
   float scale;
   float unit;        // what a score is multiplied by in the exponent

@@ -28,8 +28,13 @@ inline NVTEAttnTiledMask mask_tiles_of(const Problem& problem) {
 // The key that query 0 is level with, if that is the same in every sequence.
 constexpr std::optional<int32_t> common_diagonal(const Problem& problem) {
   const Sequences &queries = problem.queries, &keys = problem.keys;
-  if (queries.padding_mask || keys.padding_mask) return {};
-  if (!problem.bottom_right) return 0;
+  if (queries.padding_mask || keys.padding_mask) {
+    if (queries.padding_mask != keys.padding_mask || queries.rows != keys.rows ||
+        queries.padding_mask_batch_stride != keys.padding_mask_batch_stride)
+      return {};
+  } else if (!problem.bottom_right) {
+    return 0;
+  }
   if (queries.cu_seqlens || keys.cu_seqlens) return {};
   return keys.rows - queries.rows;
 }

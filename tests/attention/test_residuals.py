@@ -112,6 +112,21 @@ def test_a_lone_key_near_the_softcap_with_a_gradient_of_the_log_sum_exp(gpu_targ
     check(MANY.but(heads=2, window=(0, 0), softcap=2, sharpness=2, lse=True), gpu_target)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_a_key_with_all_the_weight_gathers_no_rounding(hopper_target, head_dim, dropout, dtype):
+    """The second head spreads its weight, so that the call does not count as saturated."""
+    q, k, v, d_out = torch.randn(4, 300, 1, 2, head_dim, dtype=dtype, device=hopper_target.device)
+    q[:, :, 0, 0], k[0, :, 0, 0] = 16, 5 * head_dim**0.5
+    k[1:, :, 0, 0] = 0
+    with te.record_attention() as calls:
+        out = te.attention(q, k.requires_grad_(), v, attention_dropout=dropout, backend="ck-v3")
+        (d_k,) = torch.autograd.grad(out, k, d_out)
+    assert_ran(calls, hopper_target.backend)
+    assert d_k[0, :, 0].float().norm() < 1e-20 < d_k[0, :, 1].float().norm()
+
+
 def test_the_output_is_the_same_whether_or_not_a_backward_follows(fused_target):
     for case in (MANY, MANY.but(heads=2)):
         inputs = make_inputs(

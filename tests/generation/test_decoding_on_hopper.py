@@ -67,6 +67,12 @@ def test_pages_of_any_multiple_of_eight(hopper_target, head_dim, page_size):
         check_decoding(WIDE.but(head_dim=head_dim, window=(200, 0)), hopper_target)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_many_rows_on_short_and_long_stretches(hopper_target, head_dim):
+    case = WIDE.but(batch=5, keys=700, lengths_q=(8, 5, 0, 8, 1), lengths_kv=(700, 9, 70, 0, 129))
+    check_decoding(case.but(head_dim=head_dim, sharpness=3, bias_type="alibi"), hopper_target)
+
+
 @pytest.mark.parametrize("tensor_format", ["bshd", "thd"])
 def test_teams_run_on_through_more_sequences_than_a_warp_has_lanes(hopper_target, tensor_format):
     case = crowd(70, 260).but(format=tensor_format, softmax_type="learnable")

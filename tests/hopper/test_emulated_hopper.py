@@ -30,9 +30,13 @@ CASES = {
     "plain_bf16_d128": BUSY.but(head_dim=128, lse=True, max_logit=True),
     "plain_bf16_d192v128": SMALL.but(head_dim=192, head_dim_v=128, batch=2, mask_type="padding"),
     "softcap_fp16_d256": SMALL.but(dtype=torch.float16, head_dim=256, softcap=5.0),
+    "dropout_bf16_d256": SMALL.but(head_dim=256, dropout=0.1, lse=True),
     "alibi_dropout_bf16_d128": SMALL.but(head_dim=128, bias_type="alibi", dropout=0.1),
     "softcap_dropout_bf16_d64": SMALL.but(softcap=2.0, dropout=0.1, lse=True),
     "bias_bf16_d64": BIASED.but(mask_type="causal_bottom_right", keys=328, window=(30, 0)),
+    "mask_bias_bf16_d64": BIASED.but(
+        queries=264, keys=None, batch=2, mask_type="padding_causal", padding="left"
+    ),
     "bias_fp16_d64": BIASED.but(dtype=torch.float16, bias_shape="11qk", deterministic=True),
 }
 

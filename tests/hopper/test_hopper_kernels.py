@@ -43,8 +43,8 @@ def check_on_default_selection(case):
 @pytest.mark.parametrize(
     ("qk", "v", "feature"),
     [(size, size, feature) for size in (64, 128) for feature in FEATURES]
-    + [(80, 80, "plain")]
-    + [(96, 96, "plain"), (192, 128, "plain"), (256, 256, "plain"), (256, 256, "softcap")],
+    + [(80, 80, "plain"), (96, 96, "plain"), (192, 128, "plain")]
+    + [(256, 256, feature) for feature in ("plain", "softcap", "dropout")],
 )
 def test_each_pair_of_images(qk, v, feature, dtype):
     kernels = check_on_default_selection(
@@ -89,6 +89,13 @@ def test_awkward_tiles_amid_many(case, qk, v, deterministic):
 )
 def test_bias(changes, head_dim):
     check_on_hopper(BIASED.but(head_dim=head_dim, **changes))
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+@pytest.mark.parametrize("mask_type", ["padding_causal", "padding_causal_bottom_right"])
+@pytest.mark.parametrize("keys", [None, 456], ids=["one mask", "two masks"])
+def test_the_bias_gradient_follows_a_padded_diagonal(keys, mask_type, padding):
+    check_on_hopper(BIASED.but(queries=456, keys=keys, mask_type=mask_type, padding=padding))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -19,7 +19,7 @@ HOPPER_HEADS = {
     ("softcap",): 256,
     ("bias",): 128,
     ("alibi",): 128,
-    ("dropout",): 128,
+    ("dropout",): 256,
     ("alibi", "dropout"): 128,
     ("bias", "dropout"): 128,
     ("alibi", "mask"): 128,

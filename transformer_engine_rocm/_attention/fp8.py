@@ -108,9 +108,8 @@ def _d_out_format(mode: str, problem: Problem) -> str | None:
 def _gains_by_fp8_backward(problem: Problem) -> bool:
     """It computes the weights twice, and pads heads to 64, 128 or 256 channels."""
     qk, v = problem.q.shape[-1], problem.v.shape[-1]
-    if qk > 192 or v > 128:
-        return True
-    return problem.dropout == 0 and qk <= 128 and (qk > 96 or v > 96)
+    fills_image = qk > 192 or v > 128 or (qk <= 128 and (qk > 96 or v > 96))
+    return fills_image and problem.dropout == 0
 
 
 def _refusals(problem: Problem, dtype: torch.dtype, d_out_format: str | None) -> str:

@@ -15,6 +15,9 @@ namespace {
 // A barrier shows only the parity of its phase, so an alternating warpgroup must skip none.
 static_assert(kStreamedStages % kConsumers == 0);
 
+// With narrower heads the softmax outlasts the products, and this measured slower.
+constexpr bool kOverlaps = kHeadDimQK > 64;
+
 // Enough to work out shares and pages.
 constexpr int kLoaderRegisters = 56;
 
@@ -92,8 +95,11 @@ class Consumer {
       load_queries(stretch);
       softmax_ = {};
       out_.clear();
-      for (int n = (phase_ + step) % p_.records_each; n < stretch.steps; n += p_.records_each)
-        take_in(stretch, step + n, stretch.start + n * kStreamedRows);
+      if (kOverlaps && p_.records_each == 1) {
+        take_overlapping_steps(stretch, step);
+      } else {
+        take_single_steps(stretch, step);
+      }
       write_record(stretch);
       step += stretch.steps;
     });
@@ -145,34 +151,82 @@ class Consumer {
     queries_.open(q, 0);
   }
 
-  __device__ void take_in(const Stretch& stretch, uint32_t step, int start) {
-    Fragment<kStreamedRows> scores;
-    shared_.k().wait(step);
-    queries_.start_products(scores, shared_.q_tiles[consumer_], 0, shared_.k()[step].corner());
-    finish<0>(scores);
-    shared_.k().release(step);
+  // Each buffer is released as soon as can be. Warpgroups on the same keys take turns, or they
+  // would fall into step and leave each unit half idle.
+  __device__ void take_single_steps(const Stretch& stretch, uint32_t first_step) {
+    const bool takes_turns = !kOverlaps && p_.records_each == 1;
+    for (int n = (phase_ + first_step) % p_.records_each; n < stretch.steps; n += p_.records_each) {
+      const uint32_t step = first_step + n;
+      start_scores(step);
+      finish_scores<0>(step);
+      if (takes_turns) turns_.wait();
+      weigh(stretch, n);
+      if (takes_turns) turns_.pass();
+      softmax_.rescale(out_);
+      weights_.round_from(scores_);
+      shared_.v().wait(step);
+      start_sum(step);
+      finish_sum(step);
+    }
+  }
 
-    // Warpgroups on the same keys would otherwise fall into step, and leave each unit half idle.
-    const bool takes_turns = p_.records_each == 1;
-    if (takes_turns) turns_.wait();
-    scores.pin();
+  // Arithmetic bounds so many rows, so each softmax runs under the sum of the step before.
+  __device__ void take_overlapping_steps(const Stretch& stretch, uint32_t first_step) {
+    start_scores(first_step);
+    finish_scores<0>(first_step);
+    weigh(stretch, 0);
+    shared_.v().wait(first_step);
+    for (int n = 1; n < stretch.steps; ++n) {
+      const uint32_t step = first_step + n;
+      weights_.round_from(scores_);
+      turns_.wait();
+      start_scores(step);
+      start_sum(step - 1);
+      turns_.pass();
+      finish_scores<1>(step);
+      weigh(stretch, n);
+      // As in the forward, this keeps the assembler from finishing the sum before the softmax.
+      shared_.v().wait(step, __any_sync(kWholeWarp, softmax_.total[0] + softmax_.total[1] < 0));
+      finish_sum(step - 1);
+      softmax_.rescale(out_);
+    }
+    weights_.round_from(scores_);
+    start_sum(first_step + stretch.steps - 1);
+    finish_sum(first_step + stretch.steps - 1);
+  }
+
+  __device__ void start_scores(uint32_t step) {
+    shared_.k().wait(step);
+    queries_.start_products(scores_, shared_.q_tiles[consumer_], 0, shared_.k()[step].corner());
+  }
+
+  template <int kStillRunning>
+  __device__ void finish_scores(uint32_t step) {
+    finish<kStillRunning>(scores_);
+    shared_.k().release(step);
+  }
+
+  __device__ void start_sum(uint32_t step) {
+    start_weighted_sum(out_, weights_, shared_.v()[step].corner());
+  }
+
+  __device__ void finish_sum(uint32_t step) {
+    finish<0>(out_, weights_);
+    shared_.v().release(step);
+  }
+
+  // Turns the scores of a stretch's step n into weights.
+  __device__ void weigh(const Stretch& stretch, int n) {
+    scores_.pin();
+    const int start = stretch.start + n * kStreamedRows;
     // A lone warp hides no branch, so the usual tile takes only one.
     if (p_.has_softcap | p_.has_alibi | !is_interior(stretch, start)) [[unlikely]] {
-      if (p_.has_softcap) apply_softcap(p_, scores);
-      if (p_.has_alibi) penalise_distance(scores, stretch, start);
-      if (!is_interior(stretch, start)) hide_unseen(scores, stretch, start);
+      if (p_.has_softcap) apply_softcap(p_, scores_);
+      if (p_.has_alibi) penalise_distance(scores_, stretch, start);
+      if (!is_interior(stretch, start)) hide_unseen(scores_, stretch, start);
     }
-    softmax_.weigh<0, kStreamedRows>(scores, softmax_.aim(scores, p_.unit, p_.peak_slack));
-    scores.pin();
-    if (takes_turns) turns_.pass();
-    softmax_.rescale(out_);
-
-    PackedFragment<kStreamedRows> weights;
-    weights.round_from(scores);
-    shared_.v().wait(step);
-    start_weighted_sum(out_, weights, shared_.v()[step].corner());
-    finish<0>(out_, weights);
-    shared_.v().release(step);
+    softmax_.weigh<0, kStreamedRows>(scores_, softmax_.aim(scores_, p_.unit, p_.peak_slack));
+    scores_.pin();
   }
 
   // Unlike in apply_alibi, each row has its own head.
@@ -234,6 +288,8 @@ class Consumer {
   const Row rows_[2] = {row_at(fragment_row(0)), row_at(fragment_row(1))};
   OwnRows<kHeadDimQK, kHeadDimQK <= 128 ? kHeadDimQK : 0> queries_;
   OnlineSoftmax softmax_;
+  Fragment<kStreamedRows> scores_;
+  PackedFragment<kStreamedRows> weights_;
   Fragment<kHeadDimV> out_;
 };
 

@@ -131,7 +131,7 @@ class Consumer {
   __device__ void start_scores(Products& products) {
     shared_.streamed().wait(step_);
     if constexpr (kOfKeys) read_record();
-    if constexpr (kTakesTurns) turns_.wait();
+    turns_.wait();
     start_fp8_row_products<kHeadDim, E4M3, E4M3>(
         products.scores, shared_.own()[tile_].scored.corner(consumer_ * kWarpgroupRows),
         shared_.streamed()[step_].scored.corner());
@@ -146,7 +146,7 @@ class Consumer {
     }
     if constexpr (kFeatures & kDropout) products.kept = draw_dropout();
     finish<kOfScores>(products.scores);
-    if constexpr (kTakesTurns) turns_.pass();
+    turns_.pass();
     subtract_lse(products.scores);
     if constexpr (kOfKeys && kOfScores) minus_delta_ = OfQueries(record().minus_delta);
     if constexpr (kOfScores) finish<0>(products.gradient, products.scores);
@@ -248,7 +248,7 @@ class Consumer {
   const Fp8Params& p_;
   Shared& shared_;
   const int consumer_;
-  const Turns<kConsumers> turns_{consumer_};
+  const Turns<kConsumers, kTakesTurns> turns_{consumer_};
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   KeyCursor at_;  // For keys, only its start counts, and each record sets that.

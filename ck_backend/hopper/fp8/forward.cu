@@ -82,7 +82,11 @@ class Consumer {
     if constexpr (kOverlaps) await_next_keys();
     finish<0>(scores);
     aim(scores);
+    turns_.wait();
+    scores.pin();
     weigh(scores);
+    weights_.pin();
+    turns_.pass();
   }
 
   __device__ void take_sum_alone() {
@@ -134,7 +138,7 @@ class Consumer {
         if (!Scores::has_bit(kept, half, column % kDrawnKeys)) score = 0;
       });
     }
-    weights_.round_from<pack_fractions>(scores);
+    weights_.round_from(scores);
     keys_.advance(p_);
     ++step_;
   }
@@ -156,6 +160,7 @@ class Consumer {
   const Fp8Params& p_;
   Shared& shared_;
   const int consumer_;
+  const Turns<kConsumers, kConsumers == 3> turns_{consumer_};  // at the exponentials
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   KeyCursor keys_;

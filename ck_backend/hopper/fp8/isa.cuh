@@ -35,16 +35,6 @@ __device__ inline uint32_t pack_e4m3(float first, float second, float third, flo
   return bytes;
 }
 
-// The same for 256 times numbers from 0 to 1, whose bits in fp16 are e4m3's and seven more. The
-// conversion above would compete with the exponentials for their unit.
-__device__ inline uint32_t pack_fractions(float first, float second, float third, float fourth) {
-  const auto in_high_bytes = [](float low, float high) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair) * 2 + 0x00800080;
-  };
-  return __byte_perm(in_high_bytes(first, second), in_high_bytes(third, fourth), 0x7531);
-}
-
 template <typename Format>
 __device__ float2 unpack_fp8(uint16_t pair) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, Format::kKind));

@@ -21,7 +21,7 @@ struct TiledSoftmax : OnlineSoftmax {
       // As bits, a negative number is large too.
       is_usual &= __float_as_uint(own_top[half] * exponent_unit) <= __float_as_uint(kLargeExponent);
       top_[half] = row_max(own_top[half]);
-      offset_[half] = top_[half] * exponent_unit;
+      offset_[half] = fmaf(top_[half], exponent_unit, -kTopExponent);
     }
     if (__any_sync(kWholeWarp, !is_usual)) aim_again(scores, own_top, exponent_unit);
   }
@@ -55,14 +55,16 @@ struct TiledSoftmax : OnlineSoftmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top_weight =
-          top_[half] == -INFINITY ? 0 : fast_exp2((top_[half] - peak[half]) * exponent_unit);
-      factors[half] = top_weight / 256;  // as pack_fractions has it
-      total[half] = fmaf(sums_[half], top_weight, total[half]);
+      const float exponent = fmaf(top_[half] - peak[half], exponent_unit, -kTopExponent);
+      factors[half] = top_[half] == -INFINITY ? 0 : fast_exp2(exponent);
+      total[half] = fmaf(sums_[half], factors[half], total[half]);
     }
   }
 
  private:
+  // The top weight is the largest power of two in e4m3, and so is not rounded.
+  static constexpr float kTopExponent = 8;
+
   // Where some thread's scores in a row are all negative, or large.
   template <int kColumns>
   __device__ void aim_again(Fragment<kColumns>& scores, const float (&own_top)[2],
@@ -73,11 +75,11 @@ struct TiledSoftmax : OnlineSoftmax {
       const float of_negatives = top_if_negative(scores, half);
       top_[half] = row_max(signbit(own_top[half]) ? of_negatives : own_top[half]);
       reference[half] = top_[half] == -INFINITY ? 0 : top_[half];
-      offset_[half] = reference[half] * exponent_unit;
+      offset_[half] = fmaf(reference[half], exponent_unit, -kTopExponent);
     }
     if (__any_sync(kWholeWarp, is_large(offset_))) {
       scores.for_each([&](float& score, int half, int) { score -= reference[half]; });
-      offset_[0] = offset_[1] = 0;
+      offset_[0] = offset_[1] = -kTopExponent;
     }
   }
 

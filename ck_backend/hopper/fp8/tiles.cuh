@@ -81,12 +81,11 @@ struct Weights {
   uint32_t quads[kColumns / 8];
   float factors[2];
 
-  template <auto kPack = pack_e4m3>
   __device__ void round_from(const Fragment<kColumns>& source) {
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       const float* const values = source.values + i / 2 * 8 + i % 2 * 2;
-      quads[i] = kPack(values[0], values[1], values[4], values[5]);
+      quads[i] = pack_e4m3(values[0], values[1], values[4], values[5]);
     }
   }
 

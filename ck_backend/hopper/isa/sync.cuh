@@ -192,7 +192,7 @@ __device__ inline void sync_warpgroup(int consumer) {
 
 // Consumer warpgroups take turns at starting their products, so that one's softmax runs while
 // another's products do.
-template <int kWarpgroups>
+template <int kWarpgroups, bool kAreTaken = true>
 class Turns {
  public:
   __device__ explicit Turns(int consumer) : consumer_(consumer) {
@@ -200,10 +200,12 @@ class Turns {
   }
 
   __device__ void wait() const {
+    if constexpr (!kAreTaken) return;
     asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer_), "n"(2 * kWarpgroupThreads) : "memory");
   }
 
   __device__ void pass() const {
+    if constexpr (!kAreTaken) return;
     const int next = consumer_ == kWarpgroups - 1 ? 0 : consumer_ + 1;
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kWarpgroupThreads) : "memory");
   }

@@ -5,6 +5,7 @@
 // that neither waits for the other, and is added to fp32 sums.
 #include "kernels/backward_operands.cuh"
 #include "mask/hidden.cuh"
+#include "parts/copies.cuh"
 #include "parts/dropout.cuh"
 #include "parts/key_shares.cuh"
 #include "parts/output.cuh"
@@ -63,11 +64,11 @@ using Cursor = ConsumerCursor<true>;
 // A usual step hides no score, mends no row and waits for no turn. It has a copy of the code
 // without those branches, across which the assembler could move nothing.
 enum StepKind { kFirst, kLater, kUsual };
-// These would spill with it.
-constexpr bool kHasUsualSteps =
-    !kSweepsPart && (kHeadDimQK != 128 || (kFeatures != kMask + kAlibi &&
-                                           kFeatures != kMask + kSoftcap &&
-                                           kFeatures != kSoftcap + kDropout));
+// Other sizes measured no faster with it, and the listed features would spill.
+constexpr bool kHasUsualSteps = kStreamedRows == kWarpgroupRows && !kSweepsPart &&
+                                (kHeadDimQK == 64 || kHeadDimQK == 128) &&
+                                kFeatures != kMask + kAlibi && kFeatures != kMask + kSoftcap &&
+                                kFeatures != kSoftcap + kDropout;
 
 class Consumer {
  public:
@@ -169,11 +170,11 @@ class Consumer {
     start_scores(scores);
     Hidden hidden;
     hidden.gather(p_.mask, work(), consumer_, at);
-    const PackedScores draws = draw_dropout(at);
+    draw_dropout(at);
     finish<0>(scores);
     if constexpr (kFeatures & kSoftcap) apply_softcap(p_, scores);
     weigh<kLater>(scores, at, preloaded, hidden, [](float, float, int, int) {});
-    if constexpr (kFeatures & kDropout) dropout_.clear_dropped(scores, draws);
+    if constexpr (kFeatures & kDropout) dropout_.clear_dropped(scores, draws_);
     PackedScores weights;
     weights.round_from(scores);
     start_value_gradient(weights);
@@ -197,6 +198,7 @@ class Consumer {
     }
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
     if (kSendsLate) send_unsent();
+    draw_dropout(at);
     return preloaded;
   }
 
@@ -222,7 +224,6 @@ class Consumer {
     static_assert(!kCapsFirst || !kIsCramped);
     Hidden hidden;
     if constexpr (kKind != kUsual) hidden.gather(p_.mask, work(), consumer_, at);
-    const PackedScores draws = draw_dropout(at);
     finish<kRunsBoth>(weights);
 
     PackedScores cap_slopes;
@@ -230,12 +231,14 @@ class Consumer {
     if constexpr (kCapsLast) cap_slopes = slopes_of_cap(weights);
     if constexpr (kCapsFirst) finish<0>(d_weights);
     // The saturation makes the cap's derivative 0 for a hidden score.
-    weigh<kKind>(weights, at, preloaded, hidden, [&](float capped, float top, int half, int column) {
-      if (kCapsFirst) d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, top));
-    });
+    weigh<kKind>(weights, at, preloaded, hidden,
+                 [&](float capped, float top, int half, int column) {
+                   if (kCapsFirst)
+                     d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, top));
+                 });
     if constexpr (kFeatures & kDropout) {  // A dropped weight is marked by its sign.
       weights.for_each([&](float& weight, int half, int column) {
-        if (!dropout_.keeps(draws, half, column)) weight = -weight;
+        if (!dropout_.keeps(draws_, half, column)) weight = -weight;
       });
     }
     packed_weights.round_from(weights);
@@ -265,20 +268,18 @@ class Consumer {
         d_weights.for_each(
             [&](float& d_score, int half, int column) { d_score *= cap_slopes.at(half, column); });
       }
-      if (kHasBias && has_copy) mend_copies(d_weights, packed_weights);
+      if (kHasBias && has_copy) mend_copies(d_weights, packed_weights, statistics());
       d_scores.round_from(d_weights);
     }
-    if (!kHasBias && has_copy) mend_rounded_copies(d_scores, packed_weights);
+    if (!kHasBias && has_copy) mend_copies(d_scores, packed_weights, statistics());
     if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums<kKind>(d_weights, at);
   }
 
   // While the products run.
-  __device__ PackedScores draw_dropout(const Cursor& at) const {
-    if constexpr (!(kFeatures & kDropout)) return {};
-    PackedScores draws =
-        dropout_.draw<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
-    draws.pin();
-    return draws;
+  __device__ void draw_dropout(const Cursor& at) {
+    if constexpr (!(kFeatures & kDropout)) return;
+    draws_ = dropout_.draw<kStreamedRows, true>(batch_ * p_.heads + at.head, first_key_, at.start);
+    draws_.pin();
   }
 
   __device__ static PackedScores slopes_of_cap(Scores capped) {
@@ -352,27 +353,6 @@ class Consumer {
     const float weight = fabsf(marked_weight);
     return fmaf(marked_weight + weight, d_weight * (0.5f * p_.dropout_rescale),
                 weight * minus_delta(column));
-  }
-
-  // Under a whole weight, the gradient is nothing but rounding.
-  __device__ float mended(float d_score, const PackedScores& weights, int half, int column) const {
-    const float whole = statistics().whole_d_score[fragment_first_column() + column];
-    return weights.is_one(half, column) && !isnan(whole) ? whole : d_score;
-  }
-
-  __device__ void mend_copies(Scores& d_scores, const PackedScores& weights) const {
-    d_scores.for_each([&](float& d_score, int half, int column) {
-      d_score = mended(d_score, weights, half, column);
-    });
-  }
-
-  __device__ void mend_rounded_copies(PackedScores& d_scores, const PackedScores& weights) const {
-#pragma unroll
-    for (int i = 0; i < kStreamedRows / 4; ++i) {
-      const float2 pair = unpack(d_scores.pairs[i]);
-      d_scores.pairs[i] = pack(mended(pair.x, weights, i % 2, i / 2 * 8),
-                               mended(pair.y, weights, i % 2, i / 2 * 8 + 1));
-    }
   }
 
   // dQ goes to memory under the product for dK.
@@ -508,6 +488,7 @@ class Consumer {
   uint32_t tile_ = 0, step_ = 0;
   int batch_, first_key_, diagonal_;
   int pending_slot_, unsent_slot_ = -1;
+  PackedScores draws_;  // of this step
   Visibility<kStreamedRows, true> visibility_;
   OwnRows<kHeadDimQK, kHeldChannels> keys_;
   OwnRows<kHeadDimV, kHoldsValues * kHeadDimV> values_;

@@ -45,12 +45,6 @@ constexpr bool kSitsOut = kConsumers == 3;
 constexpr bool kTakesTurns = kConsumers == 3 || kFeatures & kDropout ||
                              kHeadDimQK > (kFeatures & (kBias | kAlibi | kSoftcap) ? 128 : 96);
 
-struct NoTurns {
-  __device__ explicit NoTurns(int) {}
-  __device__ void wait() const {}
-  __device__ void pass() const {}
-};
-
 using QueryChannel = Channel<QueryTile, kOwnStages>;
 using KeyChannel = Channel<KeyTile, kStreamedStages>;  // The bias comes with the keys.
 using ValueChannel = Channel<ValueTile, kValueStages>;
@@ -321,7 +315,7 @@ class Consumer {
   const Params& p_;
   Shared& shared_;
   const int consumer_;
-  const std::conditional_t<kTakesTurns, Turns<kConsumers>, NoTurns> turns_;
+  const Turns<kConsumers, kTakesTurns> turns_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   ConsumerCursor<false> keys_;

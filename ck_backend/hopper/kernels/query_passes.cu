@@ -157,39 +157,37 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // Scales, rounds and transposes one slot of the bias gradient's sums. A thread gathers two queries
-// by the 16 keys of one warp.
+// by eight keys, and its neighbour the next eight.
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     write_bias_gradient(const __grid_constant__ Params p) {
   await_earlier_kernels();
   const Bias& bias = p.bias;
   const NVTEAttnPairs& to = bias.gradient;
   const int plane = blockIdx.x / bias.query_tiles / bias.key_tiles;
-  const int pair = threadIdx.x % 4, warp = threadIdx.x / 4 % kConsumerWarps;
-  const int key = blockIdx.x / bias.query_tiles % bias.key_tiles * kOwnRows + 16 * warp;
+  constexpr int kThreadsEach = 8 * kConsumerWarps;  // of eight queries
+  const int half = threadIdx.x % 2, pair = threadIdx.x / 2 % 4;
+  const int warp = threadIdx.x % kThreadsEach / 8;
+  const int key = blockIdx.x / bias.query_tiles % bias.key_tiles * kOwnRows + 16 * warp + 8 * half;
   uint16_t* const target = static_cast<uint16_t*>(to.data) + plane / bias.heads * to.stride[0] +
                            plane % bias.heads * to.stride[1] + key;
   const BiasGradientSums slot(bias.gradient_sums, blockIdx.x, warp);
   const bool is_hidden = is_hidden_slot(p, blockIdx.x);
-  for (int block = threadIdx.x / 32; block < kStreamedRows / 8; block += kBlockThreads / 32) {
-    float values[2][16];  // [query][key]
+#pragma unroll
+  for (int first = 0; first < kStreamedRows / 8; first += kBlockThreads / kThreadsEach) {
+    const int block = first + threadIdx.x / kThreadsEach;
+    float values[2][8];  // [query][key]
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
-      const float4 sums = is_hidden ? float4{} : slot.at(block, 4 * row + pair);
-      values[0][row] = sums.x, values[1][row] = sums.y;
-      values[0][row + 8] = sums.z, values[1][row + 8] = sums.w;
+      const auto* const halves = reinterpret_cast<const float2*>(&slot.at(block, 4 * row + pair));
+      const float2 sums = is_hidden ? float2{} : halves[half];
+      values[0][row] = sums.x * bias.sum_factor, values[1][row] = sums.y * bias.sum_factor;
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int query =
-          blockIdx.x % bias.query_tiles * kStreamedRows + 8 * block + 2 * pair + i / 2;
-      const float* const run = values[i / 2] + i % 2 * 8;
-      const auto pair_at = [&](int n) {
-        return pack(run[n] * bias.sum_factor, run[n + 1] * bias.sum_factor);
-      };
-      if (query < to.shape[2] && key + i % 2 * 8 < to.shape[3]) {
-        *reinterpret_cast<uint4*>(target + query * to.stride[2] + i % 2 * 8) = {
-            pair_at(0), pair_at(2), pair_at(4), pair_at(6)};
-      }
+    for (int odd = 0; odd < 2; ++odd) {
+      const int query = blockIdx.x % bias.query_tiles * kStreamedRows + 8 * block + 2 * pair + odd;
+      const auto pair_at = [&](int n) { return pack(values[odd][n], values[odd][n + 1]); };
+      store_if(query < to.shape[2] && key < to.shape[3], target + query * to.stride[2],
+               uint4{pair_at(0), pair_at(2), pair_at(4), pair_at(6)});
     }
   }
 }

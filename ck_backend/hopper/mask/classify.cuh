@@ -40,7 +40,7 @@ __device__ inline void classify_tile(const Params& p) {
   for (int axis = 3, rest = blockIdx.x; axis >= 0; rest /= int(tiles.shape[axis--]))
     place[axis] = rest % int(tiles.shape[axis]);
   const int first_query = place[2] * kMaskTile, first_key = place[3] * kMaskTile;
-  const int ahead = first_key - first_query - p.mask.diagonal;
+  const int ahead = first_key - first_query - p.common_diagonal;
   if (p.mask.has_fixed_diagonal && window_hides(p, ahead, kMaskTile, kMaskTile)) {
     if (threadIdx.x == 0) state = NVTE_ATTN_TILE_HIDDEN;
     return;

@@ -29,7 +29,6 @@ void reserve_mask_bits(const Problem& problem, Mask& mask, Workspace& workspace)
   mask.queries = padding_of(problem, problem.queries, workspace);
   mask.keys = padding_of(problem, problem.keys, workspace);
   mask.has_fixed_diagonal = fixed_diagonal(problem).has_value();
-  mask.diagonal = fixed_diagonal(problem).value_or(0);
 }
 
 void reserve_lists(const Problem& problem, const Image& image, Params& params,

@@ -47,8 +47,7 @@ struct Mask {
   NVTEAttnPairs dense;
   NVTEAttnTiledMask tiled;
   Padding queries, keys;
-  int32_t diagonal;  // of all sequences, if has_fixed_diagonal
-  bool has_fixed_diagonal;
+  bool has_fixed_diagonal;  // The common one then tells which tiles the window hides.
 
   // A list of visits for each own tile and plane. Heads that share a mask share a plane.
   Work* works;

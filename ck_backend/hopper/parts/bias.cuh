@@ -66,8 +66,8 @@ __device__ inline bool is_hidden_slot(const Params& p, int slot) {
   const Bias& bias = p.bias;
   const int first_query = slot % bias.query_tiles * kStreamedRows;
   const int first_key = slot / bias.query_tiles % bias.key_tiles * kOwnRows;
-  return bias.has_diagonal &&
-         window_hides(p, first_key - first_query - bias.diagonal, kStreamedRows, kOwnRows);
+  return p.has_common_diagonal &&
+         window_hides(p, first_key - first_query - p.common_diagonal, kStreamedRows, kOwnRows);
 }
 
 }  // namespace te_rocm::hopper

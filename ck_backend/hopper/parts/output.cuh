@@ -111,20 +111,6 @@ class LineWriter {
   const int block_ = (kHasMask ? __shfl_sync(kWholeWarp, lane(), lane()) : lane()) % 8;
 };
 
-// Calls turn(channel) for each panel, and store(its result, channel). A panel's stores come after
-// the next one's turn, which hides their wait for shared memory.
-template <int kChannels, typename Turn, typename Store>
-__device__ void write_panels(Turn turn, Store store) {
-  auto turned = turn(0);
-#pragma unroll
-  for (int channel = kPanelChannels; channel < kChannels; channel += kPanelChannels) {
-    const auto following = turn(channel);
-    store(turned, channel - kPanelChannels);
-    turned = following;
-  }
-  store(turned, padded_to_panels(kChannels) - kPanelChannels);
-}
-
 template <int kChannels>
 __device__ float2 scaled_pair(Fragment<kChannels>& sums, const float (&factors)[2], int half,
                               int column) {
@@ -169,9 +155,15 @@ __device__ void write_rows(Fragment<kChannels>& sums, const float (&factors)[2],
                            const Destination& to, Staging& staging, int consumer,
                            Rounding round = {}) {
   const LineWriter writer(to, staging, consumer);
-  write_panels<kChannels>(
-      [&](int channel) { return writer.turn(rounded_panel(sums, factors, channel, round)); },
-      [&](const auto& lines, int channel) { writer.store(lines, channel); });
+  // A panel's stores come after the next one's turn, which hides their wait for shared memory.
+  auto lines = writer.turn(rounded_panel(sums, factors, 0, round));
+#pragma unroll
+  for (int channel = kPanelChannels; channel < kChannels; channel += kPanelChannels) {
+    const auto following = writer.turn(rounded_panel(sums, factors, channel, round));
+    writer.store(lines, channel - kPanelChannels);
+    lines = following;
+  }
+  writer.store(lines, padded_to_panels(kChannels) - kPanelChannels);
 }
 
 template <int kChannels, typename Staging>
