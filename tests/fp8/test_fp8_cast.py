@@ -82,6 +82,12 @@ def test_every_code_is_restored(fp8_device, name):
     torch.testing.assert_close(restored, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_values_are_restored_to_fp32_too(fp8_device):
+    values, descale = te.cast_to_fp8(torch.randn(20, 2, 3, 64, device=fp8_device))
+    restored = cast.restore(values, descale, torch.float32, cast.Layout("sbhd", None, None))
+    assert torch.equal(restored, values.float() * descale[..., None])
+
+
 def test_the_ends_of_the_range(fp8_device):
     dtype = formats.dtype_on(torch.device(fp8_device), "e4m3")
     largest = torch.finfo(dtype).max

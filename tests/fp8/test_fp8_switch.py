@@ -54,7 +54,7 @@ def test_the_head_size_sets_the_precision_of_the_backward(
     assert are_fp8(calls) == [True, head_dim > 64]
     chosen = [verdict.kernel for verdict in explanation.verdicts if verdict.chosen]
     assert chosen == [call.kernel for call in calls]
-    assert ("16 bits are faster" in str(explanation)) == (head_dim == 64)
+    assert ("does not pay" in str(explanation)) == (head_dim == 64)
 
 
 def test_a_repeated_call_follows_the_flags(fp8_device, monkeypatch):

@@ -20,7 +20,7 @@ from .fused.selector import ask_selector, fused_refusals, traced_fused_refusals
 from .problem import Problem, Recalled, Result, head_count, is_eager_call
 
 _NAMES = ("q", "k", "v")
-_NO_GAIN = "16 bits are faster for this call; NVTE_FP8_DPA_BWD=1 asks for FP8"
+_NO_GAIN = "it does not pay at this head size, or with dropout; NVTE_FP8_DPA_BWD=1 forces it"
 
 
 def attend_in_fp8(mode: str, problem: Problem) -> Result:

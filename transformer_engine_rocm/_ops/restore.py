@@ -14,7 +14,7 @@ def restore_rows(values: Tensor, descales: Tensor, dtype: torch.dtype) -> Tensor
     A value may have been rounded up past the largest fp16, and then gives that.
     """
     largest, (*axes, width) = torch.finfo(dtype).max, values.shape
-    kernel = _kernel_for(values, descales)
+    kernel = _kernel_for(values, descales) if dtype.itemsize == 2 else None
     if kernel is None:
         return (values.float() * descales).clamp(-largest, largest).to(dtype)
     out, count = values.new_empty(values.shape, dtype=dtype), values.numel() // width

@@ -363,7 +363,7 @@ class Consumer {
     shared_.d_scores[step_ % 2].store(d_scores, first_row());
     start_key_gradient(d_scores);
     if constexpr (!kStartsValuesEarly) start_value_gradient(weights);
-    publish_to_async_units();
+    publish_d_scores();
 
     if constexpr (!kIsFirst) finish<kStartsValuesEarly ? 1 : 2>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
@@ -387,7 +387,7 @@ class Consumer {
     if constexpr (!kIsFirst) shared_.d_scores_swapped.wait(step_ - 1);
     shared_.d_scores[step_ % 2].store(d_scores, first_row());
     start_key_gradient(d_scores);
-    publish_to_async_units();
+    publish_d_scores();
     finish<0>(d_k_, d_scores);
     if constexpr (kOfValues) {
       finish<0>(d_v_, weights);
@@ -400,6 +400,11 @@ class Consumer {
     if constexpr (!kIsFirst) finish<0>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
     if constexpr (!kIsFirst) add_to_sums<kKind, true>(d_q);
+  }
+
+  __device__ static void publish_d_scores() {
+    publish_to_async_units();
+    __syncwarp();  // CUDA 12's assembler crashes if a wait for products directly follows the fence.
   }
 
   __device__ void start_scores(Scores& scores) {
