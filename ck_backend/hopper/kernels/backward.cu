@@ -125,6 +125,7 @@ class Consumer {
  private:
   using Scores = Fragment<kStreamedRows>;
   using Hidden = HiddenPairs<kStreamedRows, true>;
+  using Whole = WholePairs<kStreamedRows>;
   using PackedScores = PackedFragment<kStreamedRows>;
 
   // The products keep shared memory so busy that a load takes hundreds of cycles. What a step needs
@@ -231,11 +232,10 @@ class Consumer {
     if constexpr (kCapsLast) cap_slopes = slopes_of_cap(weights);
     if constexpr (kCapsFirst) finish<0>(d_weights);
     // The saturation makes the cap's derivative 0 for a hidden score.
-    weigh<kKind>(weights, at, preloaded, hidden,
-                 [&](float capped, float top, int half, int column) {
-                   if (kCapsFirst)
-                     d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, top));
-                 });
+    const auto times_cap_slope = [&](float capped, float ceiling, int half, int column) {
+      if (kCapsFirst) d_weights.at(half, column) *= __saturatef(fmaf(-capped, capped, ceiling));
+    };
+    const Whole whole = weigh<kKind>(weights, at, preloaded, hidden, times_cap_slope);
     if constexpr (kFeatures & kDropout) {  // A dropped weight is marked by its sign.
       weights.for_each([&](float& weight, int half, int column) {
         if (!dropout_.keeps(draws_, half, column)) weight = -weight;
@@ -243,7 +243,7 @@ class Consumer {
     }
     packed_weights.round_from(weights);
     if constexpr (kStartsValuesEarly) start_value_gradient(packed_weights);
-    const bool has_copy = kKind != kUsual && statistics().has_copy;
+    const bool has_copy = kKind != kUsual && preloaded.has_copy;
     if constexpr (kIsCramped) {
       if constexpr (kStartsFromDelta) load_delta(d_weights);
       start_weight_gradient(d_weights);
@@ -268,10 +268,10 @@ class Consumer {
         d_weights.for_each(
             [&](float& d_score, int half, int column) { d_score *= cap_slopes.at(half, column); });
       }
-      if (kHasBias && has_copy) mend_copies(d_weights, packed_weights, statistics());
+      if (kHasBias && has_copy) whole.clear(d_weights);
       d_scores.round_from(d_weights);
     }
-    if (!kHasBias && has_copy) mend_copies(d_scores, packed_weights, statistics());
+    if (!kHasBias && has_copy) whole.clear(d_scores);
     if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums<kKind>(d_weights, at);
   }
 
@@ -317,8 +317,8 @@ class Consumer {
   // Turns scores, capped already, into the forward's weights. Each score is first shown to
   // visit(score, 1, half, column); any further visit has infinity in place of the 1.
   template <StepKind kKind, typename Visit>
-  __device__ void weigh(Scores& scores, const Cursor& at, const Preloaded& preloaded,
-                        const Hidden& hidden, Visit visit) {
+  __device__ Whole weigh(Scores& scores, const Cursor& at, const Preloaded& preloaded,
+                         const Hidden& hidden, Visit visit) {
     if constexpr (kHasBias) {
       shared_.bias().wait(step_);
       shared_.bias()[step_].add_to<true>(scores, p_.bias, consumer_);
@@ -331,14 +331,18 @@ class Consumer {
       hidden.apply(scores, at);
     }
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
-    if (kKind != kUsual && preloaded.is_large) {
-      const float* const large_lse = statistics().large_lse + fragment_first_column();
-      scores.for_each([&](float& score, int half, int column) {
-        visit(score, 1, half, column);
-        score = fmaf(score, p_.unit, -large_lse[column]);
-      });
-      ceiling = INFINITY;
-      exponent_unit = kLog2E;
+    Whole whole;
+    if (kKind != kUsual && preloaded.is_large | (kOfScores && preloaded.has_copy)) {
+      if (preloaded.is_large) {
+        const float* const large_lse = statistics().large_lse + fragment_first_column();
+        scores.for_each([&](float& score, int half, int column) {
+          visit(score, 1, half, column);
+          score = fmaf(score, p_.unit, -large_lse[column]);
+        });
+        ceiling = INFINITY;
+        exponent_unit = kLog2E;
+      }
+      if constexpr (kOfScores) whole.find(scores, exponent_unit, statistics());
     }
     scores.for_each([&](float& score, int half, int column) {
       visit(score, ceiling, half, column);
@@ -346,6 +350,7 @@ class Consumer {
                                      : statistics().lse[fragment_first_column() + column];
       score = fast_exp2(fmaf(score, exponent_unit, -lse));
     });
+    return whole;
   }
 
   // A score's gradient. The sum doubles a kept weight, and cancels a dropped one.

@@ -56,10 +56,10 @@ __device__ void record_statistics(const Params& p, const Work& work, int64_t slo
   const bool has_copy = __syncthreads_or(is_copy);
   Record& statistics = reinterpret_cast<Record*>(p.statistics)[slot];
   if (threadIdx.x % kThreadsPerRow == 0) {
-    statistics.lse[row_in_tile] =
-        has_weights ? fmaf(is_large ? 0 : lse, kLog2E, residual * kLog2E) : INFINITY;
+    const float exponent = fmaf(is_large ? 0 : lse, kLog2E, residual * kLog2E);
+    statistics.lse[row_in_tile] = has_weights ? exponent : INFINITY;
     statistics.minus_delta[row_in_tile] = -delta;
-    statistics.whole_d_score[row_in_tile] = is_copy ? 0 : NAN;
+    statistics.whole_exponent[row_in_tile] = is_copy ? exponent - 0x1p-9f : INFINITY;
     statistics.large_lse[row_in_tile] = has_weights ? lse : 0;
   }
   if (threadIdx.x == 0) statistics.is_large = is_large, statistics.has_copy = has_copy;

@@ -10,8 +10,8 @@ struct alignas(16) StatisticsOf {
   // In powers of two, and +inf for a row without weights, which makes them recompute as zeros.
   float lse[kQueries];
   float minus_delta[kQueries];  // d_lse - out . d_out
-  // For a key with all the weight: 0. NaN where the output shows that there is none.
-  float whole_d_score[kQueries];
+  // Above this, a key has all the weight. +inf where the output shows that none does.
+  float whole_exponent[kQueries];
   // If some row is past kLargeExponent, the forward's own values are here, and `lse` holds only
   // their residuals.
   float large_lse[kQueries];

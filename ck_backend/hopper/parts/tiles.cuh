@@ -82,12 +82,6 @@ struct PackedFragment {
     pin();
   }
 
-  // Unpacking would cost a register.
-  __device__ bool is_one(int half, int column) const {
-    const uint32_t own = column % 2 ? 0xFFFF0000 : 0xFFFF;
-    return ((pair_of(half, column) ^ (IMAGE_IS_BF16 ? 0x3F803F80 : 0x3C003C00)) & own) == 0;
-  }
-
   __device__ void pin() {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(pairs[i])::"memory");
