@@ -64,11 +64,10 @@ using Cursor = ConsumerCursor<true>;
 // A usual step hides no score, mends no row and waits for no turn. It has a copy of the code
 // without those branches, across which the assembler could move nothing.
 enum StepKind { kFirst, kLater, kUsual };
-// Other sizes measured no faster with it, and the listed features would spill.
-constexpr bool kHasUsualSteps = kStreamedRows == kWarpgroupRows && !kSweepsPart &&
-                                (kHeadDimQK == 64 || kHeadDimQK == 128) &&
-                                kFeatures != kMask + kAlibi && kFeatures != kMask + kSoftcap &&
-                                kFeatures != kSoftcap + kDropout;
+// Images with little arithmetic measured no faster with it, and the listed features would spill.
+constexpr bool kHasUsualSteps = kFeatures & ~kMask && kStreamedRows == kWarpgroupRows &&
+                                kOfValues && kFeatures != kMask + kAlibi &&
+                                kFeatures != kMask + kSoftcap && kFeatures != kSoftcap + kDropout;
 
 class Consumer {
  public:
@@ -149,7 +148,7 @@ class Consumer {
     } else {
       Scores scores, d_weights;
       const Preloaded preloaded = start_step(scores, d_weights, at);
-      if (kHasUsualSteps && kKind == kLater && is_usual(at, preloaded)) {
+      if (kHasUsualSteps && kKind == kLater && has_usual_scores(at, preloaded) & !p_.d_q_turns) {
         finish_step<kUsual>(scores, d_weights, at, preloaded, is_last);
       } else {
         finish_step<kKind>(scores, d_weights, at, preloaded, is_last);
@@ -159,10 +158,10 @@ class Consumer {
     ++step_;
   }
 
-  __device__ bool is_usual(const Cursor& at, const Preloaded& preloaded) const {
+  __device__ bool has_usual_scores(const Cursor& at, const Preloaded& preloaded) const {
     const bool shows_all =
         kHasMask ? at.pattern == NVTE_ATTN_TILE_SHOWN : visibility_.is_interior(at.start);
-    return shows_all & !(preloaded.is_large | preloaded.has_copy) & !p_.d_q_turns;
+    return shows_all & !(preloaded.is_large | preloaded.has_copy);
   }
 
   __device__ void accumulate_values_alone(Cursor& at) {
@@ -326,13 +325,12 @@ class Consumer {
     }
     if constexpr (kFeatures & kAlibi)
       apply_alibi(p_, scores, preloaded.slope, first_key_ - diagonal_ - at.start);
-    if constexpr (kKind != kUsual) {
-      if constexpr (!kHasMask) visibility_.apply(scores, work(), consumer_, at.start);
-      hidden.apply(scores, at);
-    }
     float exponent_unit = p_.unit * kLog2E, ceiling = 1;
     Whole whole;
-    if (kKind != kUsual && preloaded.is_large | (kOfScores && preloaded.has_copy)) {
+    // One branch for all of this, as each that is taken costs a few percent.
+    if (kKind != kUsual && !has_usual_scores(at, preloaded)) {
+      if constexpr (!kHasMask) visibility_.apply(scores, work(), consumer_, at.start);
+      hidden.apply(scores, at);
       if (preloaded.is_large) {
         const float* const large_lse = statistics().large_lse + fragment_first_column();
         scores.for_each([&](float& score, int half, int column) {
@@ -342,7 +340,7 @@ class Consumer {
         ceiling = INFINITY;
         exponent_unit = kLog2E;
       }
-      if constexpr (kOfScores) whole.find(scores, exponent_unit, statistics());
+      if (kOfScores && preloaded.has_copy) whole.find(scores, exponent_unit, statistics());
     }
     scores.for_each([&](float& score, int half, int column) {
       visit(score, ceiling, half, column);
