@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import gc
+import os
 import statistics
+import subprocess
+import sys
 import time
 import weakref
 
@@ -473,21 +476,63 @@ def test_a_graph_follows_the_mask_and_nothing_waits(form):
 
 
 @pytest.mark.gpu
-def test_each_graph_runs_the_rule_once():
-    document, rule = documents([70, LENGTH], "cuda")
-    calls, counting = counted(rule)
-    mask, q = block_mask(counting, "cuda"), qkv("cuda")[0].detach()
-    two_layers(q, mask)
-    for end in (80, 90):
-        calls.clear()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            loss = two_layers(q, mask)
-        assert len(calls) == 2
-        document[:end] = 0
-        graph.replay()
-        torch.testing.assert_close(loss, two_layers(q, dense(rule, "cuda")))
+@pytest.mark.parametrize("inference", [False, True])
+def test_each_graph_runs_the_rule_once(inference):
+    with torch.inference_mode(inference):
+        document, rule = documents([70, LENGTH], "cuda")
+        unused = torch.full([LENGTH], torch.nan, device="cuda")
+        calls, counting = counted(lambda b, h, i, j: rule(b, h, i, j) | (unused[j] > 0))
+        mask, q = block_mask(counting, "cuda"), qkv("cuda")[0].detach()
+        two_layers(q, mask)
+        for end in (80, 90):
+            calls.clear()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                loss = two_layers(q, mask)
+            assert len(calls) == 2
+            document[:end] = 0
+            graph.replay()
+            torch.testing.assert_close(loss, two_layers(q, dense(rule, "cuda")))
         torch.testing.assert_close(loss, two_layers(q, mask))
+
+
+def capture_steps_that_move_their_mask(warms_up):
+    step, q = torch.tensor(2, device="cuda"), qkv("cuda")[0].detach()
+    mask = block_mask(lambda b, h, i, j: j % step == 0, "cuda")
+
+    def steps():
+        step.fill_(2)
+        first = two_layers(q, mask)
+        step.fill_(3)
+        return first, two_layers(q, mask)
+
+    expected = steps() if warms_up else two_layers(q, mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        losses = steps()
+    graph.replay()
+    torch.cuda.synchronize()
+    return losses, expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_graph_may_change_its_mask_between_calls(inference):
+    with torch.inference_mode(inference):
+        torch.testing.assert_close(*capture_steps_that_move_their_mask(warms_up=True))
+
+
+@pytest.mark.gpu
+def test_a_replay_stops_at_a_change_that_its_capture_could_not_see():
+    program = (
+        f"import runpy, torch; run = runpy.run_path({__file__!r})\n"
+        "with torch.inference_mode(): run['capture_steps_that_move_their_mask'](warms_up=False)"
+    )
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, text=True
+    )
+    assert done.returncode != 0 and "outside inference mode" in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("form", [block_mask, dense])

@@ -53,8 +53,13 @@ def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     capture = native.capture_id(stream) if is_captured(q) else None
     use = (pairs, q.device, stream, capture is None, len(lists), *mask.shape, *mask.BLOCK_SIZE)
     kept = _kept.setdefault(mask, {})
-    if use in kept and kept[use].capture == capture and kept[use].is_current(mask, lists):
-        return kept[use].tiles
+    if use in kept and kept[use].capture == capture:
+        if kept[use].is_current(mask, lists):
+            for stamp in () if capture is None else kept[use].stamps:
+                stamp.check_in_replays()
+            return kept[use].tiles
+        if any(each.is_copy_on_gpu and not each.holds() for each in kept[use].stamps):
+            _written.add(mask)
     _check(mask, q, pairs)
     names = {"__call__", "forward"}
     before = variables_of(mask.mask_mod, names)
@@ -62,12 +67,13 @@ def _kept_tiles(mask: "BlockMask", q: Tensor, pairs: Pairs) -> Tiles:
     with torch.inference_mode(False), torch.no_grad(), _without_autocast(q):
         with TensorsRead() as read:
             planes = probe(mask, pairs)
-        stamps = stamps_of((*lists, *read.given), may_wait=capture is None)
+        stamps = stamps_of((*lists, *read.given))
         tiles = evaluate(mask, pairs, planes, may_change=capture is not None)
     plain = Tiles(*map(without_derivatives, tiles))
     # Tiles that belong to a vmap last as long as the rule reads the tensors that it maps.
     is_mapped = any(is_wrapped(without_derivatives(each)) for each in read.given)
-    if stamps is None or (any(map(is_wrapped, plain)) and not is_mapped):
+    may_change_unseen = capture is not None and mask in _written
+    if may_change_unseen or (any(map(is_wrapped, plain)) and not is_mapped):
         return tiles
     # What the rule itself changes, such as a count of its calls, is no input.
     variables = dict(before.items() & variables_of(mask.mask_mod, names).items())
@@ -113,3 +119,5 @@ class _Kept(NamedTuple):
 
 
 _kept: "weakref.WeakKeyDictionary[BlockMask, dict[object, _Kept]]" = weakref.WeakKeyDictionary()
+# These were seen to change inference tensors, and may do so again within a capture.
+_written: "weakref.WeakSet[BlockMask]" = weakref.WeakSet()

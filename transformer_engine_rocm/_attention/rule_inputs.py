@@ -20,12 +20,18 @@ from .._base.internals import (
     version_of,
     wrapper_depth,
 )
+from .._base.tracing import is_captured
+from .._base.value_checks import assert_on_device
 
 # A variable's value or id, under its owner's id and its name. It keeps no object alive, because a
 # rule's module often holds the mask.
 Variables: TypeAlias = dict[tuple[int, object], object]
 
 _VALUES = (int, float, str, type(None), CodeType, numbers.Number)
+_WRITTEN = (
+    "a CUDA graph changed an inference tensor of a BlockMask between two attention calls; "
+    "make that tensor outside inference mode"
+)
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__"),
@@ -61,17 +67,28 @@ class Stamp(NamedTuple):
     tensor: Tensor
     then: int | Tensor  # Its version, or a copy of an inference tensor, which has none
 
+    @property
+    def is_copy_on_gpu(self) -> bool:
+        return isinstance(self.then, Tensor) and self.tensor.is_cuda
+
     def holds(self) -> bool:
-        if isinstance(self.then, Tensor):
-            return self.tensor.is_meta or torch.equal(_unexpanded(self.tensor), self.then)
-        return version_of(self.tensor) == self.then
+        """A capture cannot wait for the GPU, and must `check_in_replays` instead."""
+        if not isinstance(self.then, Tensor):
+            return version_of(self.tensor) == self.then
+        is_unreadable = self.tensor.is_meta or is_captured(self.tensor)
+        return is_unreadable or torch.equal(_unexpanded(self.tensor), self.then)
+
+    def check_in_replays(self) -> None:
+        if isinstance(self.then, Tensor) and self.tensor.is_cuda:
+            now = _unexpanded(self.tensor)
+            is_same = now == self.then
+            if now.is_floating_point():
+                is_same |= now.isnan() & self.then.isnan()
+            assert_on_device(is_same, _WRITTEN)
 
 
-def stamps_of(tensors: Iterable[Tensor], may_wait: bool) -> list[Stamp] | None:
-    """None if they must not wait for a GPU, and could not tell of a change without."""
+def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp]:
     layers = [layer for tensor in tensors for layer in transform_layers(tensor)]
-    if not may_wait and any(each.is_inference() and not each.is_cpu for each in layers):
-        return None
     # An inference tensor's wrappers have no version either, and one copy serves for all of them.
     return [
         Stamp(each, _copy_of(each) if each.is_inference() else version_of(each))
