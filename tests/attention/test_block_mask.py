@@ -213,7 +213,8 @@ def test_an_expanded_inference_tensor_is_followed_without_being_written_out(devi
 
 def test_a_mask_of_inference_tensors_is_prepared_once(device):
     with torch.inference_mode():
-        calls, rule = counted(documents([70, LENGTH], device)[1])
+        scores = torch.tensor([1, -1, torch.nan], device=device).repeat(LENGTH // 3)
+        calls, rule = counted(lambda b, h, i, j: scores[j] > 0)
         mask = block_mask(rule, device)
         calls.clear()
         two_layers(qkv(device)[0], mask)

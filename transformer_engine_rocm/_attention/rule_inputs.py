@@ -76,15 +76,19 @@ class Stamp(NamedTuple):
         if not isinstance(self.then, Tensor):
             return version_of(self.tensor) == self.then
         is_unreadable = self.tensor.is_meta or is_captured(self.tensor)
-        return is_unreadable or torch.equal(_unexpanded(self.tensor), self.then)
+        return is_unreadable or bool(_is_same(self.tensor, self.then))
 
     def check_in_replays(self) -> None:
         if isinstance(self.then, Tensor) and self.tensor.is_cuda:
-            now = _unexpanded(self.tensor)
-            is_same = now == self.then
-            if now.is_floating_point():
-                is_same |= now.isnan() & self.then.isnan()
-            assert_on_device(is_same, _WRITTEN)
+            assert_on_device(_is_same(self.tensor, self.then), _WRITTEN)
+
+
+def _is_same(tensor: Tensor, copy: Tensor) -> Tensor:
+    now = _unexpanded(tensor)
+    if now.shape != copy.shape:
+        return now.new_zeros((), dtype=torch.bool)
+    is_equal = now == copy
+    return (is_equal | now.isnan() & copy.isnan() if now.is_floating_point() else is_equal).all()
 
 
 def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp]:
