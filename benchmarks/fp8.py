@@ -67,8 +67,8 @@ def checked_passes(
     with te.record_attention() as calls:
         error = last_head_error(w, x, forward())
         both()
-    forwards = (call for call in calls if call.direction == "forward")
-    if any(("fp8_" in call.kernel) != in_fp8 for call in forwards):
+    expected = [in_fp8, in_fp8, in_fp8 and w.d_qk > 64]  # Narrow heads get the 16-bit backward.
+    if ["fp8_" in call.kernel for call in calls] != expected:
         raise SystemExit(f"{w.name} ran {[call.kernel for call in calls]}")
     if not error < _LARGEST_ERROR:
         raise SystemExit(f"{calls[0].kernel} is off by {error:.3f} on {w.name}")

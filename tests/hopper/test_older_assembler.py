@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import triton
 
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.emulated_hopper  # Only `make hopper` is sure to have built the kernels.
 
 BUILDS = Path(__file__).parents[2] / "build"

@@ -51,7 +51,9 @@ def test_fp8_ends_at_the_loss_of_bf16(example, device, capsys):
         return statistics.fmean(loss for losses in runs for loss in losses[-30:])
 
     in_fp8 = final_loss("--fp8")
-    on_gpu = r"scaled_mm\nforward +(aotriton \(|ck-v3 \(hopper_)fp8_"
+    kernel = r"(aotriton \(|ck-v3 \(hopper_)fp8_"
+    # The example's heads are narrow, and so get a fused backward in 16 bits.
+    on_gpu = rf"scaled_mm\nforward +{kernel}.*\nbackward +(aotriton|ck-v.) \((?!.*fp8_)"
     assert re.search(f"fp8 +{'emulated' if device == 'cpu' else on_gpu}", capsys.readouterr().out)
     assert in_fp8 == pytest.approx(final_loss(), rel=0.02)
 

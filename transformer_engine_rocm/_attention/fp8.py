@@ -117,12 +117,12 @@ def _refusals(problem: Problem, dtype: torch.dtype, d_out_format: str | None) ->
         return "\n  the inputs are fp32, which they stay; FP8 needs fp16 or bf16"
     if is_transformed() or is_in_dual_level():
         return "\n  FP8 does not run under torch.func or forward-mode differentiation"
-    wanted = problem._replace(d_out_format=d_out_format)
     if type(problem) is not Recalled:
-        return (fused_refusals if is_eager_call(problem) else traced_fused_refusals)(wanted, dtype)
+        ask = fused_refusals if is_eager_call(problem) else traced_fused_refusals
+        return ask(problem._replace(d_out_format=d_out_format), dtype)
     # Asking the selector takes longer than the rest of a small call.
     known = problem.memory.fp8_refusals
     question = (dtype, d_out_format, is_deterministic(), native.environment())
     if question not in known:
-        known[question] = fused_refusals(wanted, dtype)
+        known[question] = fused_refusals(problem._replace(d_out_format=d_out_format), dtype)
     return known[question]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -76,19 +76,20 @@ class Stamp(NamedTuple):
         if not isinstance(self.then, Tensor):
             return version_of(self.tensor) == self.then
         is_unreadable = self.tensor.is_meta or is_captured(self.tensor)
-        return is_unreadable or bool(_is_same(self.tensor, self.then))
+        return is_unreadable or bool(self._equals_copy())
 
     def check_in_replays(self) -> None:
-        if isinstance(self.then, Tensor) and self.tensor.is_cuda:
-            assert_on_device(_is_same(self.tensor, self.then), _WRITTEN)
+        if self.is_copy_on_gpu:
+            assert_on_device(self._equals_copy(), _WRITTEN)
 
-
-def _is_same(tensor: Tensor, copy: Tensor) -> Tensor:
-    now = _unexpanded(tensor)
-    if now.shape != copy.shape:
-        return now.new_zeros((), dtype=torch.bool)
-    is_equal = now == copy
-    return (is_equal | now.isnan() & copy.isnan() if now.is_floating_point() else is_equal).all()
+    def _equals_copy(self) -> Tensor:
+        now, copy = _unexpanded(self.tensor), cast(Tensor, self.then)
+        if now.shape != copy.shape:
+            return now.new_zeros((), dtype=torch.bool)
+        is_equal = now == copy
+        if now.is_floating_point():
+            is_equal |= now.isnan() & copy.isnan()
+        return is_equal.all()
 
 
 def stamps_of(tensors: Iterable[Tensor]) -> list[Stamp]:
