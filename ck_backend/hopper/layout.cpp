@@ -24,7 +24,7 @@ constexpr int32_t kLongestRun = 8;
 
 // In powers of two. Weights then stay far below fp16's maximum.
 constexpr float kPeakSlack = 5;
-constexpr int64_t kFewRows = 4096;  // of all heads
+constexpr int64_t kFewRows = 512;  // of all heads
 
 // One that hides at least half of a long sequence's keys.
 bool has_window(const Problem& problem) {

@@ -28,7 +28,7 @@ SHARP = Case(batch=1, heads=1, queries=6, window=(0, 1), sharpness=16)
 DTYPES = [torch.float16, torch.bfloat16]
 # Without the residual, several of these are over the bound in each dtype, some five times.
 SEEDS = range(100)
-# Over 4,096 rows, where the bound does not rest on a lucky few.
+# So many rows that the bound does not rest on a lucky few.
 MANY = Case(batch=1, heads=33, queries=128, mask_type="causal")
 HARD = {
     "shared part": MANY.but(sharpness=0.3, shared_part=16),
@@ -70,6 +70,14 @@ def test_the_cpu_keeps_to_the_rule_when_every_row_is_saturated(changes, dtype):
 @pytest.mark.parametrize("name", HARD)
 def test_many_rows(fused_target, name, dtype):
     check(HARD[name].but(dtype=dtype), fused_target)
+
+
+@pytest.mark.parametrize("sharpness", [2, 4, 8])
+@pytest.mark.parametrize(("queries", "heads"), [(171, 3), (9, 57)], ids=["prompt", "step"])
+def test_the_fewest_rows_whose_peak_may_lag(hopper_target, queries, heads, sharpness):
+    case = Case(batch=1, heads=heads, kv_heads=1, queries=queries, keys=400, shared_part=16)
+    for seed in range(3):
+        check(case.but(sharpness=sharpness, seed=seed), hopper_target)
 
 
 @pytest.mark.parametrize("mask_type", ["causal", "padding"])

@@ -91,7 +91,7 @@ void DecodeLaunch::run(void* stream) {
   params_.k = ragged_map(p, p.k, keys, p.kv_heads, p.head_dim_qk, params_.box_rows);
   params_.v = ragged_map(p, p.v, keys, p.kv_heads, p.head_dim_v, params_.box_rows);
 
-  // `combine` does not wait for the sweep by itself.
+  // Early starts measured slower, so `combine` does not wait for the sweep by itself.
   const Launcher launcher{p.device_index, stream, /*starts_early=*/false};
   launcher.sweep(image_, params_.teams * p.kv_heads * params_.row_tiles, &params_);
   launcher.start(*find_image("decode_combine", image_.dtype), "combine",
