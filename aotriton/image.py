@@ -29,12 +29,14 @@ class Feature(enum.IntFlag):
     MANY_ROWS = 1 << 14  # in decoding, over 16 queries of all its heads share a KV head
 
 
-def panel_width(head_dim: int) -> int:
+def panel_width(head_dim: int, precision: str | None) -> int:
     """Triton's blocks are powers of two, so a head of 192 is held as three panels of 64.
 
-    The widest heads are split too, so that their panels can take turns in shared memory.
+    The widest heads are split too, so that their panels can take turns in shared memory, and so
+    is fp32 whose parts would otherwise spill.
     """
-    return min(head_dim & -head_dim, 256 if head_dim <= 256 else 128)
+    widest = 64 if precision == "bf16x6" else 256 if head_dim <= 256 else 128
+    return min(head_dim & -head_dim, widest)
 
 
 @dataclass(frozen=True)

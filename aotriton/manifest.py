@@ -79,7 +79,7 @@ VARIANTS = (
         architectures=("sm_80", "sm_90", "gfx942"),
         tuned_as="plain",
     ),
-    Variant("plain", _FP32, _square(64, 128), _PLAIN | _EXACT, architectures=_HOPPER),
+    Variant("plain", _FP32, _square(64, 128, 256), _PLAIN | _EXACT, architectures=_HOPPER),
     Variant("featured", _FP32, _square(64, 128), _ALIGNED, architectures=_HOPPER, tuned_as="plain"),
     Variant("general", _HALF, _square(128, 512, 576), _EVERYTHING),
     Variant("general", _FP32, _square(64, 128, 256, 512, 576), _EVERYTHING),

@@ -66,7 +66,7 @@ def mapped_operands(image: Image) -> dict[str, tuple[int, int]]:
     queries, keys = image.tiling.own_rows, image.tiling.streamed_rows
     if image.kernel == "bwd_dkdv":
         queries, keys = keys, queries
-    qk, v = panel_width(image.head_dim_qk), panel_width(image.head_dim_v)
+    qk, v = (panel_width(size, image.precision) for size in (image.head_dim_qk, image.head_dim_v))
     boxes = {"q": (queries, qk), "k": (keys, qk), "v": (keys, v)}
     return boxes if image.kernel == "attn_fwd" else {**boxes, "d_out": (queries, v)}
 

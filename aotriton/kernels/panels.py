@@ -52,7 +52,7 @@ def load_block(
     HEAD_DIM: tl.constexpr,
     IMAGE: tl.constexpr,
 ) -> Block:
-    WIDTH: tl.constexpr = _panel_width(HEAD_DIM)
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM, IMAGE.precision)
     block: Block = ()
     for first_channel in tl.static_range(0, HEAD_DIM, WIDTH):
         if IMAGE.tensor_maps:
@@ -70,7 +70,7 @@ def gather_block(
     matrix: Matrix, row_offsets: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> Block:
     """Rows from anywhere in the matrix, and zeros for those not wanted."""
-    WIDTH: tl.constexpr = _panel_width(HEAD_DIM)
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM, None)
     block: Block = ()
     for first_channel in tl.static_range(0, HEAD_DIM, WIDTH):
         channels = first_channel + tl.arange(0, WIDTH)[None, :]
@@ -123,7 +123,7 @@ def beside(residual: Residual, out: Matrix) -> Matrix:
 @triton.jit
 def zero_block(HEAD_DIM: tl.constexpr, IMAGE: tl.constexpr) -> Block:
     ROWS: tl.constexpr = IMAGE.tiling.own_rows
-    WIDTH: tl.constexpr = _panel_width(HEAD_DIM)
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM, IMAGE.precision)
     block: Block = ()
     for _ in tl.static_range(0, HEAD_DIM, WIDTH):
         block += (tl.zeros((ROWS, WIDTH), tl.float32),)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import contest
-from benchmarks.everyday.calls import EVERYDAY, MASKS, Attend, Call, Tensors
+from benchmarks.everyday.calls import AWKWARD, EVERYDAY, MASKS, Attend, Call, Tensors
 from benchmarks.everyday.contenders import OURS, PEERS
 
 
@@ -82,7 +82,8 @@ def faults(c: Call, timings: Sequence[Timing]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.everyday", description=__doc__)
-    args = contest.parse_arguments(parser, {"everyday": EVERYDAY, "masks": MASKS}, PEERS)
+    sets = {"everyday": EVERYDAY, "awkward": AWKWARD, "masks": MASKS}
+    args = contest.parse_arguments(parser, sets, PEERS)
     print(f"{torch.cuda.get_device_name()}, milliseconds forward plus backward")
     rows: list[Timing] = []
     found: list[str] = []
@@ -97,7 +98,7 @@ def main() -> None:
             for name, lead in ratios(timings).items():
                 leads.setdefault(name, []).append(lead)
                 cells[name] += f" ({lead:.2f}x)"
-            print(f"{c.name:15}", "  ".join(cells.values()), flush=True)
+            print(f"{c.name:20}", "  ".join(cells.values()), flush=True)
         for name, own in leads.items():
             mean = f"geometric mean {geometric_mean(own):.2f}x over {len(own)}"
             print(f"{set_name}, {name}: {mean}, worst {min(own):.2f}x")

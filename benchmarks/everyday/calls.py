@@ -77,6 +77,18 @@ EVERYDAY = (
     Call("small", 4, 256, 12, 12, 64, causal=True),
 )
 
+# Calls of the same kinds, at sizes that suit the kernels less.
+AWKWARD = (
+    Call("swin-49", 2048, 49, 6, 6, 32, bias=True),
+    Call("beit-197", 128, 197, 12, 12, 64, bias=True),
+    Call("t5-509", 32, 509, 16, 16, 64, padded=True, bias=True, dropout=0.1),
+    Call("fp32-d128", 4, 2048, 8, 8, 128, causal=True, dtype=torch.float32),
+    Call("fp32-d256", 4, 2048, 4, 4, 256, causal=True, dtype=torch.float32),
+    Call("fp32-d512", 4, 2048, 2, 2, 512, causal=True, dtype=torch.float32),
+    Call("bias-d256", 8, 2048, 8, 8, 256, bias=True),
+    Call("padded-dropout-d256", 8, 2048, 8, 8, 256, causal=True, padded=True, dropout=0.1),
+)
+
 MASKS = (
     Call("documents", 1, 16384, 32, 8, 128, rule=causal_documents),
     Call("prefix-lm", 2, 8192, 32, 8, 128, rule=prefix_lm),

@@ -70,14 +70,27 @@ def sdpa(backend: SDPBackend, c: Call, x: Tensors) -> Attend:
     return attend
 
 
-def flash_3(c: Call, x: Tensors) -> Attend:
-    fa3 = import_module("flash_attn_interface")
+def _flash_takes(c: Call) -> None:
     if c.rule or c.bias or c.dropout or c.d > 256 or c.dtype == torch.float32:
         raise NotImplementedError
+
+
+def flash_3(c: Call, x: Tensors) -> Attend:
+    fa3 = import_module("flash_attn_interface")
+    _flash_takes(c)
     if c.padded:
         lengths = (None, None, c.seq, c.seq, x.lengths, x.lengths)
         return partial(fa3.flash_attn_varlen_func, x.q, x.k, x.v, *lengths, causal=c.causal)
     return partial(fa3.flash_attn_func, x.q, x.k, x.v, causal=c.causal)
+
+
+def flash_4(c: Call, x: Tensors) -> Attend:
+    fa4 = import_module("flash_attn.cute")
+    _flash_takes(c)
+    attend = fa4.flash_attn_func
+    if c.padded:
+        attend = partial(fa4.flash_attn_varlen_func, seqused_q=x.lengths, seqused_k=x.lengths)
+    return lambda: attend(x.q, x.k, x.v, causal=c.causal)[0]
 
 
 def flex(backend: str, c: Call, x: Tensors) -> Attend:
@@ -105,6 +118,7 @@ PEERS: dict[str, Callable[[Call, Tensors], Attend]] = {
     "sdpa-flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
     "sdpa-efficient": partial(sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "flash-3": flash_3,
+    "flash-4": flash_4,
     "flex": partial(flex, "TRITON"),
     "flex-flash-4": partial(flex, "FLASH"),
 }

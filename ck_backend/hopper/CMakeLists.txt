@@ -1,6 +1,6 @@
 target_sources(transformer_engine_rocm PRIVATE
-  backend.cpp decode/launch.cpp fp8/launch.cpp image.cpp launch.cpp layout.cpp mask/launch.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/hopper_images.cpp)
+  backend.cpp bias/launch.cpp decode/launch.cpp fp8/launch.cpp image.cpp launch.cpp layout.cpp
+  mask/launch.cpp ${CMAKE_CURRENT_BINARY_DIR}/hopper_images.cpp)
 
 set(absence "")
 if(NOT sm_90 IN_LIST NVTE_GPU_ARCHS)
@@ -24,7 +24,8 @@ set(definitions "")
 set(entries "")
 set(cubins "")
 
-# Compiles kernels/NAME.cu, or decode/NAME.cu for decode_NAME and likewise for fp8 and mask, and embeds it.
+# Compiles kernels/NAME.cu, or decode/NAME.cu for decode_NAME and likewise for the other folders, and
+# embeds it.
 function(add_image kernel dtype features qk v consumers streamed_rows own_stages streamed_stages)
   string(TOLOWER "${kernel}_${features}_${dtype}_d${qk}" name)
   string(REPLACE "+" "_" name ${name})
@@ -37,7 +38,7 @@ function(add_image kernel dtype features qk v consumers streamed_rows own_stages
   endif()
   list(LENGTH cubins number)
   set(cubin ${CMAKE_CURRENT_BINARY_DIR}/${name}.cubin)
-  string(REGEX REPLACE "^kernels/(decode|fp8|mask)_" "\\1/" source kernels/${kernel}.cu)
+  string(REGEX REPLACE "^kernels/(bias|decode|fp8|mask)_" "\\1/" source kernels/${kernel}.cu)
   string(COMPARE EQUAL ${dtype} bf16 is_bf16)
   string(COMPARE EQUAL ${dtype} e5m2 is_e5m2)
   add_custom_command(

@@ -36,20 +36,6 @@ bool suits_copy_engine(const Problem& problem, const Rows& tensor, const Sequenc
           steps_well(tensor.batch_stride, side.packed ? 1 : entries));
 }
 
-// A bias or its gradient.
-bool suits_copy_engine(const Problem& problem, const Pairs& pairs) {
-  const auto steps_well = [&](int axis) {
-    return pairs.shape[axis] == 1 || (pairs.stride[axis] > 0 && pairs.stride[axis] % 8 == 0);
-  };
-  return reinterpret_cast<uintptr_t>(pairs.data) % 16 == 0 && steps_well(0) && steps_well(1) &&
-         steps_well(2) && pairs.shape[2] >= pair_extent(problem.queries) && pairs.stride[3] == 1 &&
-         pairs.shape[3] >= pair_extent(problem.keys) && pairs.shape[3] % 8 == 0;
-}
-
-int64_t element_count(const Pairs& pairs) {
-  return pairs.shape[0] * pairs.shape[1] * pairs.shape[2] * pairs.shape[3];
-}
-
 bool has_fitting_strides(const Problem& p) {
   const auto suits_queries = [&](const Rows* rows) {
     return suits_copy_engine(p, *rows, p.queries, p.heads, p.batch);
@@ -119,9 +105,8 @@ std::vector<std::string> refusals_of(const Call& call) {
     if (condition) reasons.emplace_back(reason);
   };
   if (has_dense_bias(p)) {
-    refuse_if(!suits_copy_engine(p, p.bias) || (p.d_bias.data && !suits_copy_engine(p, p.d_bias)),
-              "needs a 16-byte aligned bias that spans all queries and keys, with adjacent keys in "
-              "a multiple of 8");
+    refuse_if(!is_stored_whole(p),
+              "needs a bias that spans all queries and keys, and is not expanded");
     refuse_if(p.d_bias.data && element_count(p.bias) > kMaxBiasGradient,
               "sums a bias gradient in fp32, and takes none above 2^28 elements");
   }

@@ -5,6 +5,7 @@
 #           streamed_stages)
 add_image(prepare any Plain 0 0 1 1 1 1)
 add_image(mask_passes any Plain 0 0 1 1 1 1)
+add_image(bias_copy any Plain 0 0 1 1 1 1)
 add_image(dropout_mask any Plain 0 0 1 1 1 1)
 foreach(dtype bf16 fp16)
   add_image(forward_tall ${dtype} Plain 64 64 3 128 2 4)

@@ -10,23 +10,6 @@
 namespace te_rocm::hopper {
 namespace {
 
-TensorMap bias_map(const Problem& problem, int box_queries) {
-  const Pairs& bias = problem.bias;
-  TensorMapShape shape{.dtype = problem.dtype,
-                       .data = bias.data,
-                       .rank = 4,
-                       .sizes = {static_cast<uint64_t>(bias.shape[3])},
-                       .byte_strides = {},
-                       .box = {kPanelChannels, static_cast<uint32_t>(box_queries), 1, 1},
-                       .swizzle_bytes = kPanelChannels * kElementBytes};
-  for (int outer = 0; outer < 3; ++outer) {
-    const int axis = 2 - outer;
-    shape.sizes[outer + 1] = bias.shape[axis];
-    shape.byte_strides[outer] = bias.shape[axis] > 1 ? bias.stride[axis] * kElementBytes : 16;
-  }
-  return gpu_runtime()->encode_tensor_map(problem.device_index, shape);
-}
-
 int64_t share_floats(const Image& image) {
   return image.own_rows() * (image.head_dim_qk + image.head_dim_v);
 }
@@ -78,6 +61,8 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
       image_(image),
       workspace_(workspace),
       params_(params_of(problem, round)) {
+  // These two come first, and so lie at the same place in every round.
+  if (has_dense_bias(problem)) bias_copy_ = reserve_bias_copy(problem.bias, workspace_);
   if (problem.d_bias.data) reserve_bias_sums();
   if (has_mask()) reserve_mask_bits(problem, params_.mask, workspace_);
   const int64_t row_bytes = (image.head_dim_qk + image.head_dim_v) * kElementBytes;
@@ -129,7 +114,6 @@ void Launch::reserve_counters() {
   params_.finishing.blocks = blocks_;
 }
 
-// They come first, and so lie at the same place in every round.
 void Launch::reserve_bias_sums() {
   params_.bias.key_tiles = ceil_div(problem_.bias.shape[3], image_.own_rows());
   params_.bias.query_tiles = ceil_div(problem_.bias.shape[2], image_.streamed_rows);
@@ -145,7 +129,8 @@ int64_t Launch::bias_slots() const {
 
 int64_t Launch::most_tiles() const {
   return std::max({tile_count(params_.schedule), tile_count(params_.query_tiles),
-                   visit_capacity(params_), params_.mask.tiled.pattern_count});
+                   visit_capacity(params_), params_.mask.tiled.pattern_count,
+                   bias_copy_.vectors / kCopyThreads});
 }
 
 void Launch::run(void* stream) {
@@ -158,10 +143,11 @@ void Launch::run(void* stream) {
   params_.v = ragged_map(p, p.v, stored_keys(p), p.kv_heads, p.head_dim_v, params_.box_rows);
   if (is_backward_)
     params_.d_out = ragged_map(p, p.d_out, p.queries, p.heads, p.head_dim_v, query_rows);
-  if (has_dense_bias(p)) params_.bias.map = bias_map(p, query_rows);
+  if (has_dense_bias(p)) params_.bias.map = bias_map(p, bias_copy_, query_rows);
 
   // A sweep in parts measured slower with early starts.
   const Launcher launcher{p.device_index, stream, !params_.key_shares};
+  if (bias_copy_.to && params_.round.first == 0) copy_bias(launcher, bias_copy_);
   // The backward's first step and the making of lists clear the counters too.
   if (params_.schedule.list || !(has_mask() || is_backward_))
     launcher.prepare(params_, is_backward_);

@@ -1,6 +1,7 @@
 // Lays out one round of a pass of the 16-bit Hopper kernels, and launches it.
 #pragma once
 
+#include "bias/launch.h"
 #include "layout.h"
 
 namespace te_rocm::hopper {
@@ -37,6 +38,7 @@ class Launch {
   Workspace workspace_;
   int64_t blocks_;
   Params params_;
+  BiasCopy bias_copy_{};
 };
 
 void launch_dropout_mask(const Problem& problem, uint8_t* keep, void* stream);

@@ -43,3 +43,18 @@ def test_a_row_from_before_the_kernel_does_not_keep_it_out(
     monkeypatch.setenv("NVTE_BACKEND_TABLE", str(tmp_path / "table.txt"))
     assert explain(77).backward == ("aotriton" if follows_row else "ck-v3")
     assert explain(1000).backward == "aotriton"  # No new kernel serves this one.
+
+
+@pytest.mark.parametrize("options", [{}, {"attention_dropout": 0.1}, {"softcap": 9.0}], ids=str)
+def test_nor_does_a_row_from_before_the_masked_kernels(
+    hopper_target, tmp_path, monkeypatch, options
+):
+    q = torch.empty(83, 1, 2, 64, dtype=torch.bfloat16, device=hopper_target.device)
+    mask = torch.zeros(1, 1, 83, 83, dtype=torch.bool, device=q.device)
+    module = te.DotProductAttention(2, 64, attn_mask_type="arbitrary", **options)
+    call = q.requires_grad_(), q, q, mask
+    rows = [f"{order.kind} -> aotriton=1us ck-v3=2us" for order in module.explain(*call).orders]
+    (tmp_path / "table.txt").write_text("\n".join(["version: 1", "device: sm_90", *rows, "end"]))
+    monkeypatch.setenv("NVTE_BACKEND_TABLE", str(tmp_path / "table.txt"))
+    explanation = module.explain(*call)
+    assert (explanation.forward, explanation.backward) == ("ck-v3", "ck-v3")

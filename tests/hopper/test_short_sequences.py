@@ -30,6 +30,7 @@ CASES = {
     "packed": PACKED,
     "packed in order": PACKED.but(deterministic=True, bias_type="alibi", slopes="bh"),
     "padded": DENSE.but(mask_type="padding", bias_type="post_scale_bias", bias_shape="bhqk"),
+    "copied bias": DENSE.but(keys=7, bias_type="post_scale_bias", bias_shape="11qk"),
     "shared bias in order": DENSE.but(
         bias_type="post_scale_bias", bias_shape="11qk", deterministic=True
     ),

@@ -71,6 +71,11 @@ def _is_ordinary(problem):
     )
 
 
+def _is_expanded(tensor):
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and step == 0 for size, step in axes)
+
+
 def _is_aligned(tensor):
     axes = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
     return (
@@ -109,7 +114,7 @@ def _hopper_takes(problem):
         return False
     if (bias := problem.bias) is not None:
         has_lengths = problem.cu_seqlens_q is not None or problem.cu_seqlens_kv is not None
-        if not _is_aligned(bias) or bias.shape[2:] != _lengths(problem):
+        if not bias.numel() or _is_expanded(bias) or bias.shape[2:] != _lengths(problem):
             return False
         if _is_deterministic(problem) and (has_lengths or "mask" in _features(problem)):
             return False

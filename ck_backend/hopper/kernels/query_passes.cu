@@ -76,6 +76,18 @@ __device__ RowShare share_of_row(const Params& p, const Work& work, bool is_toke
   return shares[0];
 }
 
+// Eight keys of a row, or as many as are left of it.
+__device__ void store_keys(uint16_t* target, int64_t stride, int left, const uint32_t (&pairs)[4]) {
+  if (left >= 8 && stride == 1 && reinterpret_cast<uintptr_t>(target) % sizeof(uint4) == 0) {
+    *reinterpret_cast<uint4*>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    return;
+  }
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    if (n < left) target[n * stride] = pairs[n / 2] >> n % 2 * 16;
+  }
+}
+
 }  // namespace
 
 // Writes the tile's statistics and clears its dQ sums. To fit more blocks than these on a
@@ -169,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   const int warp = threadIdx.x % kThreadsEach / 8;
   const int key = blockIdx.x / bias.query_tiles % bias.key_tiles * kOwnRows + 16 * warp + 8 * half;
   uint16_t* const target = static_cast<uint16_t*>(to.data) + plane / bias.heads * to.stride[0] +
-                           plane % bias.heads * to.stride[1] + key;
+                           plane % bias.heads * to.stride[1] + key * to.stride[3];
   const BiasGradientSums slot(bias.gradient_sums, blockIdx.x, warp);
   const bool is_hidden = is_hidden_slot(p, blockIdx.x);
 #pragma unroll
@@ -186,8 +198,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
     for (int odd = 0; odd < 2; ++odd) {
       const int query = blockIdx.x % bias.query_tiles * kStreamedRows + 8 * block + 2 * pair + odd;
       const auto pair_at = [&](int n) { return pack(values[odd][n], values[odd][n + 1]); };
-      store_if(query < to.shape[2] && key < to.shape[3], target + query * to.stride[2],
-               uint4{pair_at(0), pair_at(2), pair_at(4), pair_at(6)});
+      if (query < to.shape[2]) {
+        store_keys(target + query * to.stride[2], to.stride[3], to.shape[3] - key,
+                   {pair_at(0), pair_at(2), pair_at(4), pair_at(6)});
+      }
     }
   }
 }
