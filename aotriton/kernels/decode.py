@@ -49,7 +49,9 @@ def attn_decode(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
         return
 
     top = batch * p.q.batch_stride + head * p.q.head_stride
-    q = gather_block(p.q, top + (span.origin + query) * p.q.row_stride, is_token, IMAGE.head_dim_qk)
+    q = gather_block(
+        p.q, top + (span.origin + query) * p.q.row_stride, is_token, IMAGE.head_dim_qk, IMAGE
+    )
     running, out = sweep_keys(p, maps, q, queries, head[:, None], kv_head, key_span, band, IMAGE)
     tl.store(p.splits.peaks + records, running.peak, mask=is_token)
     tl.store(p.splits.totals + records, running.total, mask=is_token)

@@ -56,7 +56,7 @@ def load_key_block(
         page, top = _locate(p.pages, keys.span, keys.rows)
         offsets = page * matrix.batch_stride + (keys.rows - top) * matrix.row_stride
         block = gather_block(
-            matrix, kv_head * matrix.head_stride + offsets, keys.is_token, HEAD_DIM
+            matrix, kv_head * matrix.head_stride + offsets, keys.is_token, HEAD_DIM, IMAGE
         )
     else:
         block = load_block(matrix, tensor_map, keys, kv_head, HEAD_DIM, IMAGE)

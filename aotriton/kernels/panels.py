@@ -67,10 +67,14 @@ def load_block(
 
 @triton.jit
 def gather_block(
-    matrix: Matrix, row_offsets: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr
+    matrix: Matrix,
+    row_offsets: tl.tensor,
+    wanted: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    IMAGE: tl.constexpr,
 ) -> Block:
     """Rows from anywhere in the matrix, and zeros for those not wanted."""
-    WIDTH: tl.constexpr = _panel_width(HEAD_DIM, None)
+    WIDTH: tl.constexpr = _panel_width(HEAD_DIM, IMAGE.precision)
     block: Block = ()
     for first_channel in tl.static_range(0, HEAD_DIM, WIDTH):
         channels = first_channel + tl.arange(0, WIDTH)[None, :]

@@ -63,16 +63,11 @@ def _decoding_candidates(image: Image) -> Iterator[Tiling]:
 def _bulky_candidates(image: Image) -> Iterator[Tiling]:
     """For fp32 and the widest heads, whose registers the estimate does not cover."""
     is_dkdv = image.kernel == "bwd_dkdv"
-    if image.dtype == "fp32" and image.head_dim_qk <= 128:
-        for (own, warps), streamed in product([(64, 4), (128, 8)], (32, 64)):
-            if streamed * image.head_dim_qk <= 4096:
-                sweeps = is_dkdv and image.head_dim_qk > 64
-                yield Tiling(own, streamed, warps, 2, None, sweeps)
-        return
-    for (own, warps), (streamed, stages) in product(
-        [(32, 4), (32, 8), (64, 4), (64, 8)], [(16, 1), (16, 2), (32, 1), (32, 2)]
-    ):
-        tiling = Tiling(own, streamed, warps, stages, None, is_dkdv)
+    shapes = [(32, 4), (64, 8)] if image.head_dim_qk > 256 else [(64, 4), (128, 8)]
+    shapes += [(16, 4)] * (image.dtype == "fp32" and image.head_dim_qk > 256)
+    lengths = (16, 32) if image.head_dim_qk > 128 else (32, 64)
+    for (own, warps), streamed, stages in product(shapes, lengths, (1, 2)):
+        tiling = Tiling(own, streamed, warps, stages, None, is_dkdv and image.head_dim_qk > 64)
         if _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]:
             yield tiling
 

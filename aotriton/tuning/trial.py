@@ -83,6 +83,7 @@ class TrainingTrial(Trial):
             }
         if image.variant == "scored":
             options["softcap"] = 50.0
+        torch.backends.cuda.matmul.allow_tf32 = image.precision == "tf32"
 
         self._image = image
         self._operands, self._options = [tensors[name] for name in "qkv"], options

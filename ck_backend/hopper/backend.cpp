@@ -89,6 +89,8 @@ const Image* image_for(const Call& call) {
     if (const Image* tall = find("forward_tall")) return tall;
   }
   if (call.pass == NVTE_ATTN_FORWARD) {
+    const Image* narrow = find("forward_short");
+    if (narrow && p.keys.max_length <= narrow->streamed_rows) return narrow;
     const Image* pair = find(kPairKernel);
     if (pair && pair->head_dim_qk == find("forward")->head_dim_qk && suits_pairs(p, *pair))
       return pair;

@@ -96,8 +96,8 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   params_.slots = params_.query_tiles.capacity;
   const int64_t records = problem.heads * params_.slots;
   params_.statistics = workspace_.reserve<float>(records * statistics_floats(image.streamed_rows));
-  params_.d_q_sums = workspace_.reserve<float>(records * image.streamed_rows *
-                                               padded_to_panels(image.head_dim_qk));
+  params_.d_q_sums =
+      workspace_.reserve<float>(records * image.streamed_rows * summed_channels(image.head_dim_qk));
   if (is_ordered()) params_.d_q_turns = workspace_.reserve<int32_t>(records);
   if (params_.d_sinks) params_.d_sink_shares = workspace_.reserve<float>(records);
 }

@@ -168,6 +168,11 @@ constexpr int padded_to_panels(int channels) {
   return (channels + kPanelChannels - 1) / kPanelChannels * kPanelChannels;
 }
 
+// Of a row of dQ's sums.
+constexpr int summed_channels(int head_dim) {
+  return head_dim < kPanelChannels ? head_dim : padded_to_panels(head_dim);
+}
+
 // Whether dK and dV together overflow the registers, so that dV needs a kernel of its own.
 constexpr bool takes_two_sweeps(int head_dim_qk, int head_dim_v) {
   return head_dim_qk + head_dim_v > 320;

@@ -26,6 +26,11 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_forward_dropout_fp16_d256",
     "hopper_backward_dropout_bf16_d256",
     "hopper_backward_dropout_fp16_d256",
+    "hopper_forward_short_",
+    "hopper_forward_bias_bf16_d32",
+    "hopper_forward_bias_fp16_d32",
+    "hopper_backward_bias_bf16_d32",
+    "hopper_backward_bias_fp16_d32",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

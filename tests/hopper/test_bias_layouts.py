@@ -21,6 +21,21 @@ def test_any_number_of_keys(hopper_target, name):
     assert all("_bias_" in call.kernel for call in check(CASES[name], hopper_target))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("changes", "forward"),
+    [
+        ({"queries": 64, "kv_heads": 1}, "short_bias"),
+        ({"queries": 200, "head_dim": 24, "head_dim_v": 8, "mask_type": "causal"}, "bias"),
+        ({"queries": 264, "mask_type": "padding", "padding": "holes"}, "mask_bias"),
+    ],
+)
+def test_narrow_heads_have_their_own_tiles(hopper_target, changes, forward, dtype):
+    first, second = check(WINDOWS.but(batch=3, dtype=dtype, **changes), hopper_target)
+    assert first.kernel.startswith(f"hopper_forward_{forward}_")
+    assert first.kernel.endswith("_d32") and second.kernel.endswith("_d32")
+
+
 LAYOUTS = {
     "heads last": lambda bias: bias.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2),
     "aligned rows": lambda bias: torch.nn.functional.pad(bias, (0, 7), value=torch.nan)[..., :-7],

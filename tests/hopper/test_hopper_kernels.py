@@ -43,7 +43,7 @@ def check_on_default_selection(case):
 @pytest.mark.parametrize(
     ("qk", "v", "feature"),
     [(size, size, feature) for size in (64, 128) for feature in FEATURES]
-    + [(80, 80, "plain"), (96, 96, "plain"), (192, 128, "plain")]
+    + [(32, 32, "bias"), (80, 80, "plain"), (96, 96, "plain"), (192, 128, "plain")]
     + [(256, 256, feature) for feature in ("plain", "softcap", "dropout")],
 )
 def test_each_pair_of_images(qk, v, feature, dtype):
@@ -73,7 +73,7 @@ def test_awkward_tiles_amid_many(case, qk, v, deterministic):
     check_on_hopper(case.but(head_dim=qk, head_dim_v=v, deterministic=deterministic))
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [32, 64, 128])
 @pytest.mark.parametrize(
     "changes",
     [
@@ -84,8 +84,9 @@ def test_awkward_tiles_amid_many(case, qk, v, deterministic):
         {"gradients": ("bias",), "softmax_type": "learnable", "window": (100, 0)},
         {"gradients": ("q", "k", "v"), "deterministic": True},
         {"mask_type": "causal_bottom_right", "queries": 200, "window": (65, 0)},
+        {"batch": 200, "queries": 49, "keys": None, "mask_type": "no_mask"},
     ],
-    ids=["full", "shared by heads", "shared by all", "packed", "alone", "constant", "shifted"],
+    ids=["full", "for heads", "for all", "packed", "alone", "constant", "shifted", "windows"],
 )
 def test_bias(changes, head_dim):
     check_on_hopper(BIASED.but(head_dim=head_dim, **changes))
@@ -133,7 +134,7 @@ def test_deterministic_backwards_are_identical(case, qk, v):
     assert_repeats(case.but(head_dim=qk, head_dim_v=v, deterministic=True))
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [32, 64, 128])
 @pytest.mark.parametrize("shape", ["1hqk", "b1qk", "11qk", "bhqk"])
 def test_deterministic_bias_gradients_are_right_and_identical(shape, head_dim):
     case = BIASED.but(bias_shape=shape, head_dim=head_dim, deterministic=True)

@@ -56,12 +56,14 @@ __device__ inline uint32_t minimum_to_infinity(uint32_t pair) {
 #define SUMS_8(n)                                                                            \
   "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]), "+f"(sums[n + 4]), \
       "+f"(sums[n + 5]), "+f"(sums[n + 6]), "+f"(sums[n + 7])
-#define SUMS_N32 SUMS_8(0), SUMS_8(8)
+#define SUMS_N16 SUMS_8(0)
+#define SUMS_N32 SUMS_N16, SUMS_8(8)
 #define SUMS_N64 SUMS_N32, SUMS_8(16), SUMS_8(24)
 #define SUMS_N80 SUMS_N64, SUMS_8(32)
 #define SUMS_N96 SUMS_N80, SUMS_8(40)
 #define SUMS_N128 SUMS_N96, SUMS_8(48), SUMS_8(56)
-#define NAMES_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_N32 NAMES_N16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_N64 NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_N80 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define NAMES_N96 NAMES_N80 ",%40,%41,%42,%43,%44,%45,%46,%47"
@@ -74,7 +76,9 @@ __device__ inline uint32_t minimum_to_infinity(uint32_t pair) {
 template <int N, bool kAccumulate, bool kTransposed>
 __device__ void wgmma_shared(float* sums, uint64_t a, uint64_t b) {
 #define INPUTS "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
-  if constexpr (N == 32) {
+  if constexpr (N == 16) {
+    asm volatile(WGMMA(16, "%8, %9, %10, 1, 1, %11, %11") : SUMS_N16 : INPUTS);
+  } else if constexpr (N == 32) {
     asm volatile(WGMMA(32, "%16, %17, %18, 1, 1, %19, %19") : SUMS_N32 : INPUTS);
   } else if constexpr (N == 64) {
     asm volatile(WGMMA(64, "%32, %33, %34, 1, 1, %35, %35") : SUMS_N64 : INPUTS);
@@ -92,7 +96,9 @@ template <int N, bool kAccumulate, bool kTransposed>
 __device__ void wgmma_registers(float* sums, const uint32_t* a, uint64_t b) {
 #define INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
-  if constexpr (N == 64) {
+  if constexpr (N == 32) {
+    asm volatile(WGMMA(32, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22") : SUMS_N32 : INPUTS);
+  } else if constexpr (N == 64) {
     asm volatile(WGMMA(64, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38") : SUMS_N64 : INPUTS);
   } else if constexpr (N == 80) {
     asm volatile(WGMMA(80, "{%40,%41,%42,%43}, %44, %45, 1, 1, %46") : SUMS_N80 : INPUTS);

@@ -469,6 +469,8 @@ class Consumer {
                                 bias_slot(p_.bias, batch_, at.head, first_key_, at.start), warp_);
     if (kKind != kUsual && p_.bias.turns)
       return shared_.ordering.add_to_bias(step_, [&] { sums.add(d_scores); });
+    // Tiles that are mostly beyond a short bias would queue up to add zeros.
+    if (kKind != kUsual && first_key_ + warp_ % 4 * 16 >= p_.bias.gradient.shape[3]) return;
     sums.stage<kStagedOfBias>(shared_.staging[warp_], d_scores, kStreamedRows);
     publish_to_async_units();
     sums.send<kStagedOfBias>(shared_.staging[warp_], kStreamedRows);

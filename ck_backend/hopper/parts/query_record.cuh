@@ -11,7 +11,7 @@ using Statistics = StatisticsOf<kStreamedRows>;
 
 // Each warpgroup computes half of a tile's dQ: 64 of its 128 queries, or else half of the first two
 // panels of channels and half of the rest.
-inline constexpr int kShareChannels = padded_to_panels(kHeadDimQK) * kStreamedRows / kOwnRows;
+inline constexpr int kShareChannels = summed_channels(kHeadDimQK) * kStreamedRows / kOwnRows;
 using QueryGradient = Fragment<kShareChannels>;
 using QueryGradientSums = Sums<kShareChannels>;
 
@@ -23,8 +23,8 @@ struct QueryGradientShare {
       : first_row(kSplitsRows ? consumer * kWarpgroupRows : 0),
         first_channel(kSplitsRows ? 0 : consumer * min(kShareChannels, kPanelChannels)),
         second_channel(2 * kPanelChannels + consumer * max(kShareChannels - kPanelChannels, 0)),
-        channels(kHeadDimQK % kPanelChannels && consumer ? kHeadDimQK % kPanelChannels
-                                                         : kShareChannels) {}
+        channels(kHeadDimQK < summed_channels(kHeadDimQK) && consumer ? kHeadDimQK % kPanelChannels
+                                                                      : kShareChannels) {}
 
   __device__ int channel_of(int column) const {
     return column < kPanelChannels ? first_channel + column
