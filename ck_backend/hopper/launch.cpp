@@ -96,16 +96,27 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   params_.slots = params_.query_tiles.capacity;
   const int64_t records = problem.heads * params_.slots;
   params_.statistics = workspace_.reserve<float>(records * statistics_floats(image.streamed_rows));
-  params_.d_q_sums =
-      workspace_.reserve<float>(records * image.streamed_rows * summed_channels(image.head_dim_qk));
+  if (sums_queries()) {
+    params_.d_q_sums = workspace_.reserve<float>(records * image.streamed_rows *
+                                                 summed_channels(image.head_dim_qk));
+  }
   if (is_ordered()) params_.d_q_turns = workspace_.reserve<int32_t>(records);
   if (params_.d_sinks) params_.d_sink_shares = workspace_.reserve<float>(records);
+}
+
+// A sweep in parts writes dQ itself if one tile holds all keys, and each step has queries of its
+// own.
+bool Launch::sums_queries() const {
+  const Schedule& keys = params_.schedule;
+  return image_.kernel != kPartKernel || keys.list || keys.tiles > 1 ||
+         keys.parts > ceil_div(problem_.queries.rows, image_.streamed_rows);
 }
 
 void Launch::reserve_counters() {
   const Schedule& keys = params_.schedule;
   const int64_t groups = keys.heads * (keys.list ? 1 : params_.round.count);
-  const bool has_finishers = is_backward_ && !is_ordered() && groups > keys.heads_of_last_wave;
+  const bool has_finishers =
+      is_backward_ && !is_ordered() && sums_queries() && groups > keys.heads_of_last_wave;
   params_.counters = kMostSweeps + has_finishers * groups;
   params_.claimed_tiles = workspace_.reserve<int32_t>(params_.counters);
   if (!has_finishers) return;
@@ -166,7 +177,7 @@ void Launch::run(void* stream) {
   if (p.d_bias.data) pass("clear_bias_sums", bias_slots());
   launcher.sweep(image_, blocks_, &params_);
   constexpr int64_t kSuccessors = 8;  // as many as fit a multiprocessor
-  if (p.d_q.data) {
+  if (p.d_q.data && params_.d_q_sums) {
     pass("postprocess",
          params_.finishing.done ? kSuccessors * blocks_ : tile_count(params_.query_tiles));
   }

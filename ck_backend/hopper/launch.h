@@ -26,6 +26,7 @@ class Launch {
   void run(void* stream);
 
  private:
+  bool sums_queries() const;
   void reserve_counters();
   void reserve_bias_sums();
   int64_t bias_slots() const;

@@ -1,10 +1,13 @@
 """The backward cuts its sweeps over the queries where few keys would leave the GPU idle."""
 
+from unittest import mock
+
 import pytest
 import torch
-from judge import Case, check
+from judge import Case, check, make_inputs
 
 import transformer_engine_rocm.pytorch as te
+from transformer_engine_rocm._attention.fused import launch
 
 CROSS = Case(batch=1, heads=2, kv_heads=1, queries=2500, keys=77, sharpness=2)
 PACKED = {"format": "thd", "mask_type": "padding", "gaps": True, "batch": 3}
@@ -23,6 +26,24 @@ PACKED = {"format": "thd", "mask_type": "padding", "gaps": True, "batch": 3}
 def test_parts_add_up(hopper_target, case):
     _, backward = check(case, hopper_target)
     assert "backward_part" in backward.kernel
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": 40, "keys": 128, "format": "sbhd", "layout": "2hd"},
+        {"head_dim": 88, "keys": 1, "dtype": torch.float16, "softmax_type": "off-by-one"},
+        {"head_dim": 120, "head_dim_v": 64, "queries": 1201},
+        {"head_dim": 128, "gradients": ("k", "v")},
+    ],
+    ids=str,
+)
+def test_one_tile_of_keys_writes_the_queries_gradient_itself(hopper_target, changes):
+    inputs = make_inputs(CROSS.but(**changes), hopper_target.device)
+    with mock.patch.object(launch, "allocate_workspace", wraps=launch.allocate_workspace) as spy:
+        _, backward = check(inputs.case, hopper_target, inputs)
+    sums_bytes = CROSS.heads * inputs.case.queries * (64 if changes["head_dim"] < 64 else 128) * 4
+    assert "backward_part" in backward.kernel and spy.call_args.args[1] < sums_bytes
 
 
 @pytest.mark.parametrize(("kernel_set", "follows_row"), [("", False), ("kernel_set: 1", True)])

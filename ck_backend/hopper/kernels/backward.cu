@@ -155,6 +155,7 @@ class Consumer {
       }
     }
     pending_slot_ = at.slot;
+    if constexpr (kSweepsPart) pending_head_ = at.head, pending_start_ = at.start;
     ++step_;
   }
 
@@ -374,7 +375,7 @@ class Consumer {
     finish<0>(d_k_, d_v_, weights, d_scores);
     shared_.d_out().release(step_);
     shared_.q().release(step_);
-    if (kIsFirst || (kKind != kUsual && p_.d_q_turns)) return;
+    if (kIsFirst || (kKind != kUsual && p_.d_q_turns) || has_all_keys()) return;
     publish_to_async_units();  // It would be slow while products run.
     if constexpr (kSendsLate) {
       unsent_slot_ = pending_slot_;
@@ -439,8 +440,23 @@ class Consumer {
                                   share.second_channel - share.first_channel));
   }
 
+  // Then no other tile adds to dQ, which needs no sums.
+  __device__ bool has_all_keys() const { return kSweepsPart && !p_.d_q_sums; }
+
+  __device__ void write_queries(QueryGradient& d_q) const {
+    using Staging = SharedTile<kOwnRows, kPanelChannels>;
+    static_assert(!kSweepsPart || sizeof(Staging) <= sizeof(Shared::staging));
+    if (!p_.d_q.data) return;
+    const QueryGradientShare share(consumer_);
+    write_rows(d_q, {p_.scale, p_.scale},
+               {p_.d_q, Span{0, p_.queries.rows, p_.queries.rows}, batch_, pending_head_,
+                pending_start_ + share.first_row, share.first_channel, p_.head_dim_qk},
+               reinterpret_cast<Staging&>(shared_.staging), consumer_);
+  }
+
   template <StepKind kKind, bool kSendsAtOnce>
-  __device__ void add_to_sums(const QueryGradient& d_q) {
+  __device__ void add_to_sums(QueryGradient& d_q) {
+    if (has_all_keys()) return write_queries(d_q);
     const QueryGradientSums sums(p_.d_q_sums, pending_slot_, warp_);
     const int channels = QueryGradientShare(consumer_).channels;
     if (kKind != kUsual && p_.d_q_turns)
@@ -498,6 +514,7 @@ class Consumer {
   uint32_t tile_ = 0, step_ = 0;
   int batch_, first_key_, diagonal_;
   int pending_slot_, unsent_slot_ = -1;
+  int pending_head_, pending_start_;
   PackedScores draws_;  // of this step
   Visibility<kStreamedRows, true> visibility_;
   OwnRows<kHeadDimQK, kHeldChannels> keys_;

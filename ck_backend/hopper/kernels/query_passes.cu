@@ -102,8 +102,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128     
   const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kStreamedRows);
-  QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32)
-      .clear(QueryGradientShare(threadIdx.x / kWarpgroupThreads).channels);
+  if (p.d_q_sums) {
+    QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32)
+        .clear(QueryGradientShare(threadIdx.x / kWarpgroupThreads).channels);
+  }
   if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
   record_statistics<Statistics>(p, work, slot, false, [&](bool is_token, int row) {
     return share_of_row(p, work, is_token, row);
