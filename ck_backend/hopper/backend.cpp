@@ -81,21 +81,23 @@ const Image* image_for(const Call& call) {
   const auto find = [&](std::string_view kernel) {
     return find_image(kernel, dtype_name(p.dtype), features, p.head_dim_qk, p.head_dim_v);
   };
-  if (call.pass == NVTE_ATTN_BACKWARD && features == kPlain) {
-    const Image* part = find(kPartKernel);
+  if (call.pass == NVTE_ATTN_BACKWARD) {
+    const Image* direct = has_one_key_tile(p) ? find(kShortKernel) : nullptr;
+    if (direct && visits_all_queries(p)) return direct;
+    const Image* part = features == kPlain ? find(kPartKernel) : nullptr;
     if (part && parts_of_sweeps(p, *part) > 1) return part;
+    return direct ? direct : find("backward");
   }
-  if (call.pass == NVTE_ATTN_FORWARD && features == kPlain && suits_tall_tiles(p)) {
+  if (features == kPlain && suits_tall_tiles(p)) {
     if (const Image* tall = find("forward_tall")) return tall;
   }
-  if (call.pass == NVTE_ATTN_FORWARD) {
-    const Image* narrow = find("forward_short");
-    if (narrow && p.keys.max_length <= narrow->streamed_rows) return narrow;
-    const Image* pair = find(kPairKernel);
-    if (pair && pair->head_dim_qk == find("forward")->head_dim_qk && suits_pairs(p, *pair))
-      return pair;
+  if (p.keys.max_length <= kWarpgroupRows) {
+    if (const Image* narrow = find("forward_short")) return narrow;
   }
-  return find(call.pass == NVTE_ATTN_FORWARD ? "forward" : "backward");
+  const Image* usual = find("forward");
+  if (!usual || !suits_pairs(p, *usual)) return usual;
+  const Image* pair = find(kPairKernel);
+  return pair && pair->head_dim_qk == usual->head_dim_qk ? pair : usual;
 }
 
 std::vector<std::string> refusals_of(const Call& call) {

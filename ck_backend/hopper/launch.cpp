@@ -16,6 +16,17 @@ int64_t share_floats(const Image& image) {
 
 }  // namespace
 
+bool has_one_key_tile(const Problem& p) {
+  return p.keys.max_length <= 2 * kWarpgroupRows && !p.deterministic;
+}
+
+bool visits_all_queries(const Problem& p) {
+  const bool all_see_first_key =
+      p.window_left < 0 && (p.window_right < 0 || p.queries.rows <= p.keys.rows);
+  return all_see_first_key && !p.queries.cu_seqlens && !p.keys.cu_seqlens &&
+         !(features_of(p) & kMask);
+}
+
 // A few long sweeps leave much of the GPU idle in their last round, and parts of them fill it.
 int parts_of_sweeps(const Problem& p, const Image& image) {
   constexpr int64_t kMostParts = 16, kMostRounds = 4, kStepsToStartAndEnd = 2, kLeastGain = 8;
@@ -33,7 +44,7 @@ int parts_of_sweeps(const Problem& p, const Image& image) {
   const int64_t queries = p.queries.rows * (p.queries.packed ? 1 : p.batch) * p.heads;
   const int64_t most = queries * p.head_dim_qk / (2 * tiles * share_floats(image));
   int best = 1;
-  for (int parts = 2; parts <= std::min(most, kMostParts); ++parts) {
+  for (int parts = 2; parts <= std::min({most, query_tiles, kMostParts}); ++parts) {
     if (steps_with(parts) + kLeastGain <= steps_with(best)) best = parts;
   }
   return best;
@@ -70,8 +81,10 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
       is_backward_ ? wave_of_keys(problem) : wave_of_queries(problem, image.own_rows(), row_bytes);
   params_.schedule =
       schedule_of(problem, round, is_backward_, image.own_rows(), wave, is_ordered(), workspace_);
-  if (image.kernel == kPartKernel) {
+  params_.clears_d_q = !sums_queries() && problem.d_q.data && !visits_all_queries(problem);
+  if (image.kernel == kPartKernel || (!sums_queries() && visits_all_queries(problem)))
     params_.schedule.parts = parts_of_sweeps(problem, image);
+  if (image.kernel == kPartKernel || params_.schedule.parts > 1) {
     take_heads_singly(params_.schedule);  // A head's key tiles then meet each query tile in L2.
     params_.key_shares =
         workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));
@@ -102,14 +115,6 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   }
   if (is_ordered()) params_.d_q_turns = workspace_.reserve<int32_t>(records);
   if (params_.d_sinks) params_.d_sink_shares = workspace_.reserve<float>(records);
-}
-
-// A sweep in parts writes dQ itself if one tile holds all keys, and each step has queries of its
-// own.
-bool Launch::sums_queries() const {
-  const Schedule& keys = params_.schedule;
-  return image_.kernel != kPartKernel || keys.list || keys.tiles > 1 ||
-         keys.parts > ceil_div(problem_.queries.rows, image_.streamed_rows);
 }
 
 void Launch::reserve_counters() {

@@ -6,12 +6,19 @@
 
 namespace te_rocm::hopper {
 
-inline constexpr std::string_view kPairKernel = "forward_pair", kPartKernel = "backward_part";
+inline constexpr std::string_view kPairKernel = "forward_pair", kPartKernel = "backward_part",
+                                  kShortKernel = "backward_short";
 
-// Whether the first one's image can run the call, and gains by it.
+// Whether an image of kPairKernel can run the call, and gains by it.
 bool suits_pairs(const Problem& problem, const Image& image);
 
-// Into how many parts the second one's image should cut each sweep over the queries.
+// Whether an image of kShortKernel can run the call.
+bool has_one_key_tile(const Problem& problem);
+
+// Whether that tile is sure to visit all queries. Only then can it be cut into parts.
+bool visits_all_queries(const Problem& problem);
+
+// Into how many parts that or kPartKernel should cut each sweep over the queries.
 int parts_of_sweeps(const Problem& problem, const Image& image);
 
 class Launch {
@@ -26,7 +33,7 @@ class Launch {
   void run(void* stream);
 
  private:
-  bool sums_queries() const;
+  bool sums_queries() const { return image_.kernel != kShortKernel; }
   void reserve_counters();
   void reserve_bias_sums();
   int64_t bias_slots() const;

@@ -137,9 +137,10 @@ struct Params {
 
   // For each query tile of the backward, as [head, slot].
   float* statistics;
-  float* d_q_sums;
+  float* d_q_sums;     // null if the sweep writes dQ itself
   int32_t* d_q_turns;  // the key tile that may add next; null if any order will do
   int32_t slots;
+  bool clears_d_q;    // since such a sweep may skip the tile
   float* key_shares;  // of dK and dV, for each part of a sweep; null if sweeps are whole
 
   const float* alibi_slopes;

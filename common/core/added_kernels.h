@@ -31,6 +31,7 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_forward_bias_fp16_d32",
     "hopper_backward_bias_bf16_d32",
     "hopper_backward_bias_fp16_d32",
+    "hopper_backward_short_",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

@@ -22,6 +22,13 @@ def test_in_any_order_of_warps(name, order):
     assert backward.kernel.startswith("hopper_backward")
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("padding", ["cu_seqlens", "right"])
+def test_rows_past_the_end_need_no_sums(hopper_target, padding, head_dim):
+    lengths = {"batch": 6, "lengths_q": (0, 16, 17, 128, 129, 260), "mask_type": "padding"}
+    check(WAVES.but(**lengths, padding=padding, head_dim=head_dim), hopper_target)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [40, 80, 96, 128, 256])
 @pytest.mark.parametrize("name", CASES)

@@ -4,6 +4,7 @@
 // dQ needs both warpgroups' score gradients. It is computed one step late, from shared memory, so
 // that neither waits for the other, and is added to fp32 sums.
 #include "kernels/backward_operands.cuh"
+#include "kernels/backward_sending.cuh"
 #include "mask/hidden.cuh"
 #include "parts/copies.cuh"
 #include "parts/dropout.cuh"
@@ -72,7 +73,7 @@ constexpr bool kHasUsualSteps = kFeatures & ~kMask && kStreamedRows == kWarpgrou
 class Consumer {
  public:
   __device__ Consumer(const Params& p, Shared& shared, int consumer)
-      : p_(p), shared_(shared), consumer_(consumer) {}
+      : p_(p), shared_(shared), consumer_(consumer), sender_(p, shared, consumer) {}
 
   __device__ __forceinline__ void run() {
     for (;; ++tile_) {
@@ -101,18 +102,18 @@ class Consumer {
 
       if constexpr (kHasMask) {  // Hearing the last step again spares the loop a register.
         shared_.relay.hear(step_ - 1, at);
-        pending_slot_ = at.slot;
+        sender_.expect(at);
       }
 
       QueryGradient d_q;
       if constexpr (kOfScores) {
         start_query_gradient(d_q);
-        if (kSendsLate) send_unsent();
+        if (kSendsLate) sender_.send_unsent();
         finish<0>(d_q);
       }
       shared_.k().release(tile_);
       if constexpr (kOfScores) {
-        add_to_sums<kLater, true>(d_q);
+        send_queries<kLater, true>(d_q);
         write(d_k_, p_.d_k, p_.scale, p_.head_dim_qk, 0);
       }
       if constexpr (kOfValues) write(d_v_, p_.d_v, p_.dropout_rescale, p_.head_dim_v, kHeadDimQK);
@@ -154,8 +155,7 @@ class Consumer {
         finish_step<kKind>(scores, d_weights, at, preloaded, is_last);
       }
     }
-    pending_slot_ = at.slot;
-    if constexpr (kSweepsPart) pending_head_ = at.head, pending_start_ = at.start;
+    sender_.expect(at);
     ++step_;
   }
 
@@ -198,7 +198,7 @@ class Consumer {
       });
     }
     if constexpr (kRunsBoth) start_weight_gradient(d_weights);
-    if (kSendsLate) send_unsent();
+    if (kSendsLate) sender_.send_unsent();
     draw_dropout(at);
     return preloaded;
   }
@@ -272,7 +272,10 @@ class Consumer {
       d_scores.round_from(d_weights);
     }
     if (!kHasBias && has_copy) whole.clear(d_scores);
-    if (kHasBias && p_.bias.gradient_sums) add_to_bias_sums<kKind>(d_weights, at);
+    if (kHasBias && p_.bias.gradient_sums) {
+      const int slot = bias_slot(p_.bias, batch_, at.head, first_key_, at.start);
+      sender_.add_bias<kKind != kUsual>(d_weights, slot, first_key_, step_);
+    }
   }
 
   // While the products run.
@@ -371,17 +374,11 @@ class Consumer {
 
     if constexpr (!kIsFirst) finish<kStartsValuesEarly ? 1 : 2>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums<kKind, false>(d_q);
+    if constexpr (!kIsFirst) send_queries<kKind, false>(d_q);
     finish<0>(d_k_, d_v_, weights, d_scores);
     shared_.d_out().release(step_);
     shared_.q().release(step_);
-    if (kIsFirst || (kKind != kUsual && p_.d_q_turns) || has_all_keys()) return;
-    publish_to_async_units();  // It would be slow while products run.
-    if constexpr (kSendsLate) {
-      unsent_slot_ = pending_slot_;
-    } else {
-      send_staged(pending_slot_);
-    }
+    if constexpr (!kIsFirst) sender_.publish_queries<kKind != kUsual, kSendsLate>();
   }
 
   // dQ waits for the registers of the other products, and covers the loading of the next queries.
@@ -403,7 +400,7 @@ class Consumer {
     if constexpr (!kIsFirst) start_query_gradient(d_q);
     if constexpr (!kIsFirst) finish<0>(d_q);
     shared_.d_scores_swapped.arrive_for_warp();
-    if constexpr (!kIsFirst) add_to_sums<kKind, true>(d_q);
+    if constexpr (!kIsFirst) send_queries<kKind, true>(d_q);
   }
 
   __device__ static void publish_d_scores() {
@@ -440,63 +437,16 @@ class Consumer {
                                   share.second_channel - share.first_channel));
   }
 
-  // Then no other tile adds to dQ, which needs no sums.
-  __device__ bool has_all_keys() const { return kSweepsPart && !p_.d_q_sums; }
-
-  __device__ void write_queries(QueryGradient& d_q) const {
-    using Staging = SharedTile<kOwnRows, kPanelChannels>;
-    static_assert(!kSweepsPart || sizeof(Staging) <= sizeof(Shared::staging));
-    if (!p_.d_q.data) return;
-    const QueryGradientShare share(consumer_);
-    write_rows(d_q, {p_.scale, p_.scale},
-               {p_.d_q, Span{0, p_.queries.rows, p_.queries.rows}, batch_, pending_head_,
-                pending_start_ + share.first_row, share.first_channel, p_.head_dim_qk},
-               reinterpret_cast<Staging&>(shared_.staging), consumer_);
-  }
-
-  template <StepKind kKind, bool kSendsAtOnce>
-  __device__ void add_to_sums(QueryGradient& d_q) {
-    if (has_all_keys()) return write_queries(d_q);
-    const QueryGradientSums sums(p_.d_q_sums, pending_slot_, warp_);
-    const int channels = QueryGradientShare(consumer_).channels;
-    if (kKind != kUsual && p_.d_q_turns)
-      return shared_.ordering.add_to_queries(step_ - 1, [&] { sums.add(d_q, channels); });
-    sums.stage<kStagedOfQueries>(shared_.staging[warp_], d_q, channels);
-    if constexpr (kSendsAtOnce && kStagedOfQueries > 0) {
-      publish_to_async_units();
-      send_staged(pending_slot_);
-    }
-  }
-
-  __device__ void send_staged(int slot) {
-    QueryGradientSums(p_.d_q_sums, slot, warp_)
-        .send<kStagedOfQueries>(shared_.staging[warp_], QueryGradientShare(consumer_).channels);
-  }
-
-  __device__ void send_unsent() {
-    if (unsent_slot_ < 0) return;
-    send_staged(unsent_slot_);
-    unsent_slot_ = -1;
-  }
-
-  template <StepKind kKind>
-  __device__ void add_to_bias_sums(const Scores& d_scores, const Cursor& at) {
-    const BiasGradientSums sums(p_.bias.gradient_sums,
-                                bias_slot(p_.bias, batch_, at.head, first_key_, at.start), warp_);
-    if (kKind != kUsual && p_.bias.turns)
-      return shared_.ordering.add_to_bias(step_, [&] { sums.add(d_scores); });
-    // Tiles that are mostly beyond a short bias would queue up to add zeros.
-    if (kKind != kUsual && first_key_ + warp_ % 4 * 16 >= p_.bias.gradient.shape[3]) return;
-    sums.stage<kStagedOfBias>(shared_.staging[warp_], d_scores, kStreamedRows);
-    publish_to_async_units();
-    sums.send<kStagedOfBias>(shared_.staging[warp_], kStreamedRows);
+  template <StepKind kKind, bool kAtOnce>
+  __device__ void send_queries(QueryGradient& d_q) {
+    sender_.add_queries<kKind != kUsual, kAtOnce>(d_q, work(), step_ - 1);
   }
 
   template <int kChannels>
   __device__ void write(Fragment<kChannels>& sums, const NVTEAttnRows& rows, float factor,
                         int channels, int place_in_share) const {
     if (!rows.data) return;
-    if constexpr (kSweepsPart)
+    if (kSweepsPart || (kHasAllKeys && p_.key_shares))
       return KeyShare(p_, work().share, place_in_share, threadIdx.x - kWarpgroupThreads)
           .write(sums);
     // The next step's buffer is free by now.
@@ -509,12 +459,10 @@ class Consumer {
   const Params& p_;
   Shared& shared_;
   const int consumer_;
-  const int warp_ = warp_index() - kWarpgroupThreads / 32;  // among the consumers'
+  GradientSender sender_;
   const Dropout dropout_{p_, (kFeatures & kDropout) != 0};
   uint32_t tile_ = 0, step_ = 0;
   int batch_, first_key_, diagonal_;
-  int pending_slot_, unsent_slot_ = -1;
-  int pending_head_, pending_start_;
   PackedScores draws_;  // of this step
   Visibility<kStreamedRows, true> visibility_;
   OwnRows<kHeadDimQK, kHeldChannels> keys_;

@@ -99,12 +99,17 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128     
   await_earlier_kernels();
   if (const int64_t n = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; n < p.counters)
     p.claimed_tiles[n] = 0;
-  const Work work = work_at(p, p.query_tiles, blockIdx.x, kOwnRows);
+  const Work work = query_tile_at(p, p.query_tiles, blockIdx.x);
   if (work.is_last) return;
   const int64_t slot = query_slot(p, work, work.head, work.tile.start, kStreamedRows);
-  if (p.d_q_sums) {
+  if (p.d_q_sums && keeps_sums(work, threadIdx.x / 32)) {
     QueryGradientSums(p.d_q_sums, slot, threadIdx.x / 32)
         .clear(QueryGradientShare(threadIdx.x / kWarpgroupThreads).channels);
+  }
+  if (p.clears_d_q) {
+    const QueryGradientRows rows(p, work.tile.queries, work.batch, work.head, work.tile.start,
+                                 threadIdx.x / 32);
+    for (int column = 0; column < kShareChannels; column += kPieceChannels) rows.store({}, column);
   }
   if (threadIdx.x == 0 && p.d_q_turns) p.d_q_turns[slot] = 0;
   record_statistics<Statistics>(p, work, slot, false, [&](bool is_token, int row) {
@@ -132,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
   if (const auto& [order, added, done, blocks] = p.finishing; done)
     index += done[index % blocks * kConsumers + threadIdx.x / kWarpgroupThreads] * blocks;
   for (;; index += gridDim.x) {
-    const Work queries = work_at(p, p.finishing.order, index, kOwnRows);
+    const Work queries = query_tile_at(p, p.finishing.order, index);
     if (queries.is_last) return;
     write_query_gradient<4>(p, queries, warp);
   }

@@ -40,7 +40,7 @@ class Finishers {
     constexpr int kWarps = kWarpgroupThreads / 32;
     int done = 0;
     for (;; ++done) {
-      Work queries = work_at(p, p.finishing.order, blockIdx.x + done * gridDim.x, kOwnRows);
+      Work queries = query_tile_at(p, p.finishing.order, blockIdx.x + done * gridDim.x);
       if (uniform<int>(queries.is_last) || !await_sums(p, queries)) break;
       // These would not fit the warp's own registers.
       auto& [origin, extent, length] = queries.tile.queries;
