@@ -61,6 +61,7 @@ def _entry(compiled: CompiledImage) -> Entry:
         "optional": image.optional,
         "own_rows": image.tiling.own_rows,
         "streamed_rows": image.tiling.streamed_rows,
+        "slices": image.slices,
         "threads": facts.threads,
         "shared_bytes": facts.shared_bytes,
         "registers": facts.registers,

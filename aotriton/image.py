@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 
 MASK_TILE = 128  # NVTE_ATTN_TILE_SIZE
+_MOST_SUMMED = 256  # channels, by a program of a sliced image
 
 
 class Feature(enum.IntFlag):
@@ -37,6 +38,11 @@ def panel_width(head_dim: int, precision: str | None) -> int:
     """
     widest = 64 if precision == "bf16x6" else 256 if head_dim <= 256 else 128
     return min(head_dim & -head_dim, widest)
+
+
+def summed_channels(head_dim: int, slices: int) -> int:
+    """Of one program, in whole panels."""
+    return -(-head_dim // (64 * slices)) * 64 if slices > 1 else head_dim
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,17 @@ class Image:
     def is_fp8(self) -> bool:
         """Then `dtype` is the format of d_out, or of a cast's result; q, k and v are e4m3."""
         return self.kernel.startswith("fp8_")
+
+    @property
+    def is_sliced(self) -> bool:
+        """See `panels.Stored`."""
+        return self.variant.startswith("sliced")
+
+    @property
+    def slices(self) -> int:
+        """How many programs own each tile."""
+        summed = self.head_dim_v if self.kernel == "attn_fwd" else self.head_dim_qk
+        return -(-summed // _MOST_SUMMED) if self.is_sliced else 1
 
     @property
     def takes_masks(self) -> bool:

@@ -31,7 +31,6 @@ _ALIGNED = _EVERYTHING & ~Feature.UNALIGNED
 _PLAIN = Feature.SEQUENCES | Feature.NO_TENSOR_MAPS | Feature.UNALIGNED_BIAS
 _COMMON_HEADS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 _ABSORBED_MLA = (576, 512)
-_WIDEST_HEADS = ((512, 512), _ABSORBED_MLA)
 
 
 def _square(*head_dims: int) -> tuple[tuple[int, int], ...]:
@@ -61,16 +60,26 @@ _ALIGNED_BIAS = _PLAIN & ~Feature.UNALIGNED_BIAS
 _BIAS = Feature.POST_SCALE_BIAS | Feature.EARLY_SCALE
 _SCORED = _PLAIN | Feature.ALIBI | Feature.SOFTCAP
 
+
+def _and_masked(plain: Variant, name: str) -> tuple[Variant, Variant]:
+    """With the same heads and tiles, so that a mask's full tiles cost no more."""
+    return plain, replace(plain, name=name, always=Feature.MASK, tuned_as=plain.name)
+
+
+_on_hopper = partial(Variant, architectures=_HOPPER)
+
 VARIANTS = (
-    Variant("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, architectures=_HOPPER),
-    Variant("plain", _HALF, _COMMON_HEADS, _PLAIN),
+    _on_hopper("dense", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS),
+    _on_hopper("dense_masked", _HALF, _COMMON_HEADS, Feature.UNALIGNED_BIAS, Feature.MASK),
+    *_and_masked(Variant("plain", _HALF, _COMMON_HEADS, _PLAIN), "masked"),
     Variant("dropout", _HALF, _square(64, 128), _PLAIN, always=Feature.DROPOUT),
     Variant("bias", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS),
     Variant("bias_dropout", _HALF, _square(64, 128), _ALIGNED_BIAS, always=_BIAS | Feature.DROPOUT),
     Variant("scored", _HALF, _square(64, 128, 256), _SCORED, always=Feature.EARLY_SCALE),
-    Variant("masked", _HALF, _square(64, 128, 256), _PLAIN, Feature.MASK, tuned_as="plain"),
     Variant("featured", _HALF, _square(64, 128, 256), _ALIGNED),
-    Variant("plain", _HALF, _WIDEST_HEADS, _PLAIN, architectures=_HOPPER),
+    *_and_masked(Variant("sliced", _HALF, _square(512), _PLAIN), "sliced_masked"),
+    *_and_masked(_on_hopper("sliced", _HALF, (_ABSORBED_MLA,), _PLAIN), "sliced_masked"),
+    *_and_masked(_on_hopper("tf32_plain", _FP32, _square(64, 128), _PLAIN), "tf32_masked"),
     Variant(
         "tf32",
         _FP32,
@@ -78,8 +87,9 @@ VARIANTS = (
         _ALIGNED & ~Feature.EXACT_FP32,
         architectures=("sm_80", "sm_90", "gfx942"),
     ),
-    Variant("plain", _FP32, _square(64, 128, 256, 512), _PLAIN | _EXACT, architectures=_HOPPER),
-    Variant("featured", _FP32, _square(64, 128), _ALIGNED, architectures=_HOPPER, tuned_as="plain"),
+    *_and_masked(_on_hopper("plain", _FP32, _square(64, 128), _PLAIN | _EXACT), "masked"),
+    _on_hopper("featured", _FP32, _square(64, 128), _ALIGNED, tuned_as="plain"),
+    *_and_masked(_on_hopper("sliced", _FP32, _square(256, 512), _PLAIN | _EXACT), "sliced_masked"),
     Variant("general", _HALF, _square(128, 512, 576), _EVERYTHING),
     Variant("general", _FP32, _square(64, 128, 256, 512, 576), _EVERYTHING),
 )

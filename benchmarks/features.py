@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, noop_mask
 
 import transformer_engine_rocm.pytorch as te
 from benchmarks.contest import time_in_turns
@@ -71,6 +72,17 @@ def needless_mask(w: Workload, backend: str, device: str = "cuda") -> dict[str, 
     }
 
 
+def full_tiles(w: Workload, backend: str, device: str = "cuda") -> dict[str, Run]:
+    x = make_inputs(w, device=device)
+    shows_all = create_block_mask(noop_mask, None, None, w.seq, w.seq, device)
+    return {
+        "plain": _both_passes(x, backend=backend, attn_mask_type="no_mask"),
+        "a mask that hides nothing": _both_passes(
+            x, backend=backend, attn_mask_type="arbitrary", attention_mask=shows_all
+        ),
+    }
+
+
 def report(title: str, runs: dict[str, Run], rounds: int) -> None:
     """The first run's milliseconds, and the others' times over it."""
     plain, *others = time_in_turns(*runs.values(), rounds=rounds)
@@ -94,6 +106,10 @@ def main() -> None:
         report(f"a prompt, heads of {size}", paged_prompts(prompt), rounds)
     for backend in ("ck-v3", "aotriton"):
         report(f"{DENSE[0].name} on {backend}", needless_mask(DENSE[0], backend), rounds)
+    for qk, v in ((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)):
+        unmasked = Workload("unmasked", 2, 4096, 16, 16, qk, v)
+        for backend in ("ck-v3", "aotriton") if qk <= 256 else ("aotriton",):
+            report(f"heads of {qk}/{v}", full_tiles(unmasked, backend), rounds)
 
 
 if __name__ == "__main__":

@@ -145,7 +145,11 @@ def _sweep_queries(
         head = kv_head * p.heads_per_kv + run
         listed = under_mask(p, band, keys.tile, head, True, IMAGE)
         step, steps = 0, step_count(listed, IMAGE)
-        for _turn in tl.range(steps * (p.heads_per_kv // runs), num_stages=IMAGE.tiling.stages):
+        for _turn in tl.range(
+            steps * (p.heads_per_kv // runs),
+            num_stages=IMAGE.tiling.stages,
+            disable_licm=IMAGE.is_sliced,
+        ):
             query_tile = streamed_tile(p, p.queries, query_span, listed, step, IMAGE)
             queries = _load_queries(p, maps, query_tile, head, IMAGE)
             weights, _, d_products = _differentiate(p, queries, keys, band, stream, True, IMAGE)
@@ -188,7 +192,9 @@ def bwd_dq(p: Params, maps: TensorMaps, IMAGE: tl.constexpr) -> None:
 
     queries = _load_queries(p, maps, tile, head, IMAGE)
     d_q = zero_block(IMAGE.head_dim_qk, IMAGE)
-    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+    for step in tl.range(
+        step_count(band, IMAGE), num_stages=IMAGE.tiling.stages, disable_licm=IMAGE.is_sliced
+    ):
         key_tile = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
         keys = _load_keys(p, maps, key_tile, kv_head, IMAGE)
         _weights, _, d_products = _differentiate(p, queries, keys, band, stream, False, IMAGE)

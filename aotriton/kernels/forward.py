@@ -50,7 +50,9 @@ def sweep_keys(
     stream = random_stream(p)
     out = zero_block(IMAGE.head_dim_v, IMAGE)
     running = before_any_key(QUERIES)
-    for step in tl.range(step_count(band, IMAGE), num_stages=IMAGE.tiling.stages):
+    for step in tl.range(
+        step_count(band, IMAGE), num_stages=IMAGE.tiling.stages, disable_licm=IMAGE.is_sliced
+    ):
         keys = streamed_tile(p, p.keys, key_span, band, step, IMAGE)
         stored = as_stored(p, keys, queries.span, band, IMAGE)
         k = load_key_block(p, p.k, maps.k, stored, kv_head, IMAGE.head_dim_qk, IMAGE)

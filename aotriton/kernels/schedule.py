@@ -57,9 +57,10 @@ def claim_work(
     Counting down leaves the one incomplete wave at the front.
     """
     ROWS: tl.constexpr = IMAGE.tiling.own_rows
-    countdown = tl.num_programs(0) - 1 - tl.program_id(0)
+    all_tiles = tl.num_programs(0) // IMAGE.slices
+    countdown = all_tiles - 1 - tl.program_id(0) // IMAGE.slices
     first_of_wave = countdown // p.tiles // p.heads_per_wave * p.heads_per_wave
-    wave_size = tl.minimum(p.heads_per_wave, tl.num_programs(0) // p.tiles - first_of_wave)
+    wave_size = tl.minimum(p.heads_per_wave, all_tiles // p.tiles - first_of_wave)
     place = countdown - first_of_wave * p.tiles
     batch_and_head = first_of_wave + place % wave_size
     tile = place // wave_size

@@ -32,6 +32,7 @@ ImageEntry parse_image(const IndexRecord& record) {
       .optional = record.number<uint32_t>("optional"),
       .own_rows = record.number("own_rows"),
       .streamed_rows = record.number("streamed_rows"),
+      .slices = record.number("slices"),
       .threads = record.number<int>("threads"),
       .shared_bytes = record.number<int>("shared_bytes"),
       .registers = record.number<int>("registers"),
@@ -40,7 +41,7 @@ ImageEntry parse_image(const IndexRecord& record) {
   for (const std::string& box : split(record.text("tensor_maps"), ',')) {
     entry.tensor_maps.push_back(parse_box(box));
   }
-  if (entry.own_rows == 0 || entry.streamed_rows == 0)
+  if (entry.own_rows == 0 || entry.streamed_rows == 0 || entry.slices == 0)
     throw std::invalid_argument("a tile is empty");
   return entry;
 }

@@ -76,6 +76,7 @@ struct ImageEntry {
   int64_t head_dim_qk, head_dim_v;  // 0 for any
   uint32_t always, optional;
   int64_t own_rows, streamed_rows;
+  int64_t slices;  // programs that own each tile
   int threads, shared_bytes, registers;
   std::vector<TensorMapBox> tensor_maps;
 };

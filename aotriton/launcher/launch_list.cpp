@@ -160,9 +160,11 @@ void LaunchList::add_tiled(const Image& image, int32_t skip_with_holes) {
       (owns_keys ? problem_.kv_heads : problem_.heads) * (own.packed ? 1 : problem_.batch);
   const int64_t tiles = own.packed && own.rows > 0 ? own.rows / image.own_rows + problem_.batch + 1
                                                    : ceil_div(own.rows, image.own_rows);
-  const int64_t heads_per_wave = round_up(ceil_div(kProgramsPerWave, std::max<int64_t>(tiles, 1)),
-                                          owns_keys ? 1 : params_.heads_per_kv);
-  add({&image, heads * tiles, static_cast<int32_t>(tiles), static_cast<int32_t>(heads_per_wave),
+  const int64_t programs = tiles * image.slices;
+  const int64_t heads_per_wave =
+      round_up(ceil_div(kProgramsPerWave, std::max<int64_t>(programs, 1)),
+               owns_keys ? 1 : params_.heads_per_kv);
+  add({&image, heads * programs, static_cast<int32_t>(tiles), static_cast<int32_t>(heads_per_wave),
        skip_with_holes});
 }
 

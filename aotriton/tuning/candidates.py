@@ -62,13 +62,12 @@ def _decoding_candidates(image: Image) -> Iterator[Tiling]:
 
 def _bulky_candidates(image: Image) -> Iterator[Tiling]:
     """For fp32 and the widest heads, whose registers the estimate does not cover."""
-    is_dkdv = image.kernel == "bwd_dkdv"
-    shapes = [(32, 4), (64, 8)] if image.head_dim_qk > 256 else [(64, 4), (128, 8)]
-    shapes += [(16, 4)] * (image.dtype == "fp32" and image.head_dim_qk > 256)
-    lengths = (16, 32) if image.head_dim_qk > 128 else (32, 64)
-    for (own, warps), streamed, stages in product(shapes, lengths, (1, 2)):
-        tiling = Tiling(own, streamed, warps, stages, None, is_dkdv and image.head_dim_qk > 64)
-        if _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]:
+    two_sweeps = image.kernel == "bwd_dkdv" and image.head_dim_qk > 64
+    lengths = (64, 128) if image.is_sliced and not image.is_amd else (32, 64)
+    depths = (3, 4) if image.is_sliced and not image.is_amd else (1, 2)
+    for (own, warps), streamed, stages in product([(64, 4), (128, 8)], lengths, depths):
+        tiling = Tiling(own, streamed, warps, stages, None, two_sweeps)
+        if image.is_sliced or _shared_bytes(image, tiling) <= SHARED_BYTES[image.architecture]:
             yield tiling
 
 
@@ -76,7 +75,7 @@ def candidates(image: Image) -> Iterator[Tiling]:
     if image.kernel == "attn_decode":
         yield from _decoding_candidates(image)
         return
-    if image.dtype == "fp32" or image.head_dim_qk > 256:
+    if image.dtype == "fp32" or image.is_sliced:
         yield from _bulky_candidates(image)
         return
     is_dkdv = image.kernel == "bwd_dkdv"

@@ -73,6 +73,10 @@ class TrainingTrial(Trial):
             offsets = torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.length
             options |= {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
             options["attn_mask_type"] = "padding_causal" if shape.mask == "causal" else "padding"
+        if image.always & Feature.MASK:
+            hidden = torch.zeros(1, 1, shape.length, shape.length, dtype=torch.bool, device="cuda")
+            options["attention_mask"] = hidden
+            options["attn_mask_type"] = "causal" if shape.mask == "causal" else "arbitrary"
         if image.variant in ("dropout", "bias_dropout", "featured"):
             options |= {"attention_dropout": 0.1, "rng_state": torch.tensor([1, 2], device="cuda")}
         if (image.always | image.optional) & Feature.POST_SCALE_BIAS:

@@ -43,6 +43,8 @@ VARIANT_CASES = {
     "bias_dropout": SHORT.but(bias_type="post_scale_bias", keys=152, dropout=0.2),
     "scored": SHORT.but(bias_type="alibi", softcap=5),
     "masked": SHORT.but(mask_shape="11qk"),
+    "sliced": SHORT.but(softmax_type="learnable", lse=True),
+    "sliced_masked": SHORT.but(mask_shape="11qk", heads=1),
     "featured": EVERYTHING,
     "tf32": SHORT.but(bias_type="post_scale_bias"),
     "general": EVERYTHING.but(layout="unaligned", queries=70, lengths_q=(70, 0, 21), keys=90),

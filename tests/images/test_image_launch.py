@@ -30,7 +30,10 @@ CALLS = {
     "bias": BIAS,
     "bias_dropout": {**BIAS, "dropout": 0.1},
     "scored": {"softcap": 5.0, "bias_type": "alibi"},
-    "masked": {"mask_shape": "b1qk"},
+    "dense_masked": {"mask_shape": "bhqk", "mask_blocks": (128, 128)},
+    "masked": {"mask_shape": "b1qk", "format": "thd", "mask_type": "padding_causal"},
+    "sliced": {"format": "thd", "mask_type": "padding_causal", "gaps": True, "lse": True},
+    "sliced_masked": {"mask_shape": "bhqk", "mask_blocks": (128, 128)},
     "featured": {
         **BIAS,
         "dropout": 0.1,
@@ -60,7 +63,7 @@ def kernels_of(calls):
         for variant in manifest.VARIANTS
         for dtype in variant.dtypes
         for head_dims in variant.head_dims
-        if variant.name != "tf32"
+        if not variant.name.startswith("tf32")
     ],
 )
 def test_each_image_serves_its_calls(variant, dtype, head_dims):
@@ -74,12 +77,16 @@ def test_each_image_serves_its_calls(variant, dtype, head_dims):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_the_tf32_switch_picks_the_tf32_images(head_dim, monkeypatch):
-    if not any(image.variant == "tf32" for image in manifest.images(architecture())):
-        pytest.skip(f"{architecture()} has no TF32")
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [("tf32", BIAS), ("tf32_plain", CALLS["plain"]), ("tf32_masked", CALLS["masked"])],
+)
+def test_the_tf32_switch_picks_the_tf32_images(variant, changes, head_dim, monkeypatch):
+    if not any(image.variant == variant for image in manifest.images(architecture())):
+        pytest.skip(f"{architecture()} has no {variant} images")
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    case = Case(torch.float32, queries=256, head_dim=head_dim, mask_type="causal", **BIAS)
-    assert all("_tf32_" in name for name in kernels_of(check(case, AOTRITON)))
+    case = Case(torch.float32, queries=256, head_dim=head_dim, mask_type="causal").but(**changes)
+    assert all(f"_{variant}_fp32" in name for name in kernels_of(check(case, AOTRITON)))
 
 
 def test_natural_exp_images_are_as_accurate(tmp_path, monkeypatch):
