@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 # Raise it with any change to the fields or their meaning.
-VERSION = 4
+VERSION = 5
 
 Int32 = Annotated[tl.tensor, "i32"]
 Int64 = Annotated[tl.tensor, "i64"]

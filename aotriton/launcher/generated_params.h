@@ -6,7 +6,7 @@
 
 namespace te_rocm::triton {
 
-inline constexpr int kParamsVersion = 4;
+inline constexpr int kParamsVersion = 5;
 inline constexpr int kDropoutFamilyShift = 16;
 inline constexpr int64_t kSpanBytes = 20;
 

@@ -84,7 +84,7 @@ Launch::Launch(const Problem& problem, Pass pass, const Image& image, const Roun
   params_.clears_d_q = !sums_queries() && problem.d_q.data && !visits_all_queries(problem);
   if (image.kernel == kPartKernel || (!sums_queries() && visits_all_queries(problem)))
     params_.schedule.parts = parts_of_sweeps(problem, image);
-  if (image.kernel == kPartKernel || params_.schedule.parts > 1) {
+  if (params_.schedule.parts > 1) {
     take_heads_singly(params_.schedule);  // A head's key tiles then meet each query tile in L2.
     params_.key_shares =
         workspace_.reserve<float>(tile_count(params_.schedule) * share_floats(image));

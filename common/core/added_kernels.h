@@ -32,6 +32,10 @@ inline constexpr std::string_view kAddedKernels[] = {
     "hopper_backward_bias_bf16_d32",
     "hopper_backward_bias_fp16_d32",
     "hopper_backward_short_",
+    "hopper_forward_mask_bf16_d80",
+    "hopper_forward_mask_fp16_d80",
+    "hopper_backward_mask_bf16_d80",
+    "hopper_backward_mask_fp16_d80",
 };
 
 inline constexpr size_t kKernelSet = std::size(kAddedKernels);

@@ -43,13 +43,16 @@ def test_unfused_takes_the_same_calls(device, request):
 def draw_case(name):
     """Half are aligned calls with few features, as the fastest kernels want; half are anything.
 
-    A tenth of each have a few queries on many keys.
+    A tenth of each have a few queries on many keys, and a tenth the reverse.
     """
     rng = random.Random(name)
     is_tidy = rng.random() < 0.5
     case = _draw_tidy_shapes(rng) if is_tidy else _draw_any_shapes(rng)
-    if random.Random(f"{name} decodes").random() < 0.1:
+    kind = random.Random(f"{name} decodes").random()
+    if kind < 0.1:
         case = case.but(**_decoding_shapes(rng, case))
+    elif kind < 0.2:
+        case = case.but(**_cross_shapes(rng))
     case = case.but(seed=rng.getrandbits(32), sharpness=rng.choice([1, 1, 2, 4]))
     case = _draw_visibility(rng, case, is_tidy)
     for feature in FEATURES:
@@ -112,6 +115,16 @@ def _decoding_shapes(rng, case):
         "heads": case.kv_heads * rng.choice([1, 3, 4, 8, 11]),
         "queries": rng.choice([1, 16, rng.randint(1, 16)]),
         "keys": rng.randint(256, 1500),
+    }
+
+
+def _cross_shapes(rng):
+    return {
+        "batch": rng.randint(1, 2),
+        "queries": rng.randint(1200, 2600),
+        "keys": rng.choice([77, 128, rng.randint(1, 260)]),
+        "head_dim": rng.choice([32, 64, 64, 80, 128]),
+        "head_dim_v": None,
     }
 
 

@@ -62,7 +62,7 @@ def test_one_tile_of_keys_writes_the_queries_gradient_itself(hopper_target, chan
         WINDOWS.but(head_dim=64, bias_type="post_scale_bias", dtype=torch.float16, queries=100),
         WINDOWS.but(head_dim=64, mask_type="causal_bottom_right", queries=70, keys=128),
         WINDOWS.but(head_dim=128, queries=128),
-        CROSS.but(head_dim=32, bias_type="post_scale_bias"),
+        WINDOWS.but(dropout=0.3),
     ],
     ids=repr,
 )
@@ -70,6 +70,21 @@ def test_so_do_short_sequences(hopper_target, case):
     # Enough for a block to run on from one tile into the next.
     batch = case.batch * (30 if hopper_target.device == "cuda" and case.batch > 1 else 1)
     _, backward = check(case.but(batch=batch), hopper_target)
+    assert "backward_short" in backward.kernel
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dropout": 0.3},
+        {"dropout": 0.3, "dtype": torch.float16, "head_dim": 40, "lse": True},
+        {"bias_type": "post_scale_bias", "head_dim": 32},
+        {"bias_type": "pre_scale_bias", "dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_its_parts_add_up_with_each_feature(hopper_target, changes):
+    _, backward = check(CROSS.but(**changes), hopper_target)
     assert "backward_short" in backward.kernel
 
 

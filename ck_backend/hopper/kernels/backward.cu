@@ -2,7 +2,7 @@
 // own 64 keys each, which are on the rows of every score tile.
 //
 // dQ needs both warpgroups' score gradients. It is computed one step late, from shared memory, so
-// that neither waits for the other, and is added to fp32 sums.
+// that neither waits for the other, and is added to fp32 sums unless the tile has all keys.
 #include "kernels/backward_operands.cuh"
 #include "kernels/backward_sending.cuh"
 #include "mask/hidden.cuh"

@@ -8,6 +8,7 @@ namespace te_rocm::hopper {
 
 #ifdef ALL_KEYS_AT_ONCE
 constexpr bool kHasAllKeys = true;
+static_assert(kOwnRows == 2 * kWarpgroupRows, "has_one_key_tile() expects this");
 #else
 constexpr bool kHasAllKeys = false;
 #endif

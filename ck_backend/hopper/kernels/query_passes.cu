@@ -90,8 +90,8 @@ __device__ void store_keys(uint16_t* target, int64_t stride, int left, const uin
 
 }  // namespace
 
-// Writes the tile's statistics and clears its dQ sums. To fit more blocks than these on a
-// multiprocessor, the assembler would wait for each load in turn.
+// Writes the tile's statistics and clears its dQ or the sums for it. To fit more blocks than these
+// on a multiprocessor, the assembler would wait for each load in turn.
 extern "C" __global__ void __launch_bounds__(kBlockThreads, kHeadDimV > 128      ? 2
                                                             : kStreamedRows > 64 ? 3
                                                                                  : 4)
@@ -164,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
     });
   };
   if (p.d_k.data) join.operator()<0, kHeadDimQK>(p.d_k, p.scale, p.head_dim_qk);
-  if (p.d_v.data) join.operator()<kHeadDimQK, kHeadDimV>(p.d_v, 1, p.head_dim_v);
+  if (p.d_v.data) join.operator()<kHeadDimQK, kHeadDimV>(p.d_v, p.dropout_rescale, p.head_dim_v);
 }
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
