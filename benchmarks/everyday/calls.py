@@ -80,6 +80,7 @@ EVERYDAY = (
 # Calls of the same kinds, at sizes that suit the kernels less.
 AWKWARD = (
     Call("swin-49", 2048, 49, 6, 6, 32, bias=True),
+    Call("bert-128", 256, 128, 12, 12, 64, padded=True, dropout=0.1),
     Call("beit-197", 128, 197, 12, 12, 64, bias=True),
     Call("t5-509", 32, 509, 16, 16, 64, padded=True, bias=True, dropout=0.1),
     Call("fp32-d128", 4, 2048, 8, 8, 128, causal=True, dtype=torch.float32),
