@@ -68,7 +68,7 @@ def test_one_tile_of_keys_writes_the_queries_gradient_itself(hopper_target, chan
 )
 def test_so_do_short_sequences(hopper_target, case):
     # Enough for a block to run on from one tile into the next.
-    batch = case.batch * (30 if hopper_target.device == "cuda" and case.batch > 1 else 1)
+    batch = case.batch * (30 if hopper_target.device == "cuda" else 1)
     _, backward = check(case.but(batch=batch), hopper_target)
     assert "backward_short" in backward.kernel
 
@@ -119,10 +119,11 @@ def test_a_row_from_before_the_kernel_does_not_keep_it_out(
         module = te.DotProductAttention(2, 64, attn_mask_type="no_mask", attention_type="cross")
         return module.explain(q.requires_grad_(), kv, kv)
 
-    (kind,) = {explain(keys).orders[1].kind for keys in (200, 1000)}
+    (kind,) = {explain(keys).orders[1].kind for keys in (77, 200, 1000)}
     lines = ["version: 1", "device: sm_90", kernel_set, f"{kind} -> aotriton=1us ck-v3=2us", "end"]
     (tmp_path / "table.txt").write_text("\n".join(lines))
     monkeypatch.setenv("NVTE_BACKEND_TABLE", str(tmp_path / "table.txt"))
+    assert explain(77).backward == "ck-v3"  # Its kernel is newer than either row.
     assert explain(200).backward == ("aotriton" if follows_row else "ck-v3")
     assert explain(1000).backward == "aotriton"  # No new kernel serves this one.
 
